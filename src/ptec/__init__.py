@@ -1,0 +1,1 @@
+"""A compiler from PyTorch to `.pte` files for the unmodified ExecuTorch runtime."""

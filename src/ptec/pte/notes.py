@@ -1,0 +1,48 @@
+"""What the compiler knows of a method that its file does not keep, for summaries and reports."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the user's model something comes from."""
+
+    module: str = ""  # Such as "encoder.layers.0.attention".
+    line: str = ""  # Such as "model.py:12".
+    code: str = ""
+
+    def __str__(self) -> str:
+        parts = (f"in {self.module}" if self.module else "", f"at {self.line}" if self.line else "")
+        return " ".join(filter(None, parts)) + (f" ({self.code})" if self.code else "") or "in the model"
+
+
+@dataclass(frozen=True)
+class BufferNote:
+    """A planned stretch of an arena, which holds one tensor or several that alias or replace each other."""
+
+    arena: int
+    offset: int
+    size: int
+    start: int  # Instruction indices; the end is exclusive.
+    end: int
+    label: str  # The symbolic type, such as "float32[batch, 384]".
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An operation that runs outside the delegate."""
+
+    operation: str
+    reason: str
+    origin: Origin
+
+
+@dataclass
+class MethodNotes:
+    inputs: list[str] = field(default_factory=list)  # Such as "x: float32[batch, 4]".
+    outputs: list[str] = field(default_factory=list)
+    buffers: list[BufferNote] = field(default_factory=list)
+    lower_bounds: list[int] = field(default_factory=list)  # Most bytes live at once, for each arena.
+    fallbacks: list[Fallback] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)  # For each instruction.
