@@ -1,0 +1,7 @@
+"""What each release of the ExecuTorch runtime can run: its kernels and their limits."""
+
+from ptec.target.build import Target
+from ptec.target.kernel import Kernel, Parameter, TensorLike
+from ptec.target.table import RELEASES, find
+
+__all__ = ["RELEASES", "Kernel", "Parameter", "Target", "TensorLike", "find"]
