@@ -1,0 +1,63 @@
+"""The data that follows the flatbuffer in a `.pte` or `.ptd` file."""
+
+from typing import BinaryIO
+
+from ptec.pte.model import Data
+from ptec.pte.schema import HEADER_OFFSET
+
+ALIGNMENT = 128
+_OVERREAD = 16  # XNNPACK's kernels may read this far past a tensor.
+_CHUNK = 1 << 26  # One write may be cut short at 2 GB.
+
+
+def aligned(offset: int) -> int:
+    return offset + -offset % ALIGNMENT
+
+
+class Segments:
+    """Places each distinct `Data` once, in the order of first use, and lists the segments that point at them."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._placed: dict[tuple[str, int], tuple[int, Data]] = {}
+        self._segments: dict[tuple[int, int], int] = {}
+
+    def place(self, data: Data) -> int:
+        """The offset of `data` from the start of the segments."""
+        key = (data.digest, data.size)
+        if key not in self._placed:
+            self._placed[key] = (self.size, data)
+            self.size = aligned(self.size + data.size + _OVERREAD)
+        return self._placed[key][0]
+
+    def span(self, offset: int, size: int) -> int:
+        """The index of a segment that covers these bytes. Segments may overlap."""
+        return self._segments.setdefault((offset, size), len(self._segments))
+
+    def add(self, data: Data) -> int:
+        """The index of a segment that holds just `data`."""
+        return self.span(self.place(data), data.size)
+
+    def table(self) -> list[dict[str, int]]:
+        return [{"offset": offset, "size": size} for offset, size in self._segments]
+
+    def write(self, file: BinaryIO) -> None:
+        for _, data in self._placed.values():
+            _write_data(data, file)
+            file.write(bytes(aligned(data.size + _OVERREAD) - data.size))
+
+
+def _write_data(data: Data, file: BinaryIO) -> None:
+    if not data.size:
+        return
+    view = memoryview(data.read()).cast("B")
+    if len(view) != data.size:
+        raise ValueError(f"data {data.digest} has {len(view)} bytes, but declared {data.size}")
+    for start in range(0, data.size, _CHUNK):
+        file.write(view[start : start + _CHUNK])
+
+
+def with_header(flatbuffer: bytes, header: bytes) -> bytes:
+    """Fill in the room left after the identifier, and pad to where the segments start."""
+    filled = flatbuffer[:HEADER_OFFSET] + header + flatbuffer[HEADER_OFFSET + len(header) :]
+    return filled.ljust(aligned(len(filled)), b"\0")
