@@ -1,0 +1,71 @@
+"""Places buffers one at a time, each in the tightest gap that those before it leave."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+
+from ptec.memory.problem import Problem
+
+
+class BestFit:
+    """A segment tree over the sections holds the address ranges in use, merged.
+
+    So the cost of placing a buffer follows the number of gaps around it, not the number of its conflicts.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._size = problem.size
+        leaves = 1 << problem.sections.bit_length()
+        self._own = [
+            _tile(first + leaves, last + leaves) for first, last in zip(problem.first, problem.last, strict=True)
+        ]
+        self._used = {node for nodes in self._own for node in nodes}
+        ancestors: list[tuple[int, ...]] = [()] * (2 * leaves)
+        for node in range(2, 2 * leaves):
+            parent = node >> 1
+            ancestors[node] = (*ancestors[parent], parent) if parent in self._used else ancestors[parent]
+        self._above = [{above for node in nodes for above in ancestors[node]} for nodes in self._own]
+
+    def place(self, order: Iterable[int]) -> list[int]:
+        throughout: dict[int, list[int]] = {node: [] for node in self._used}  # in use in all of the node's sections
+        sometime: dict[int, list[int]] = {node: [] for node in self._used}  # in use in any of them
+        offsets = [0] * len(self._size)
+        for buffer in order:
+            own, above = self._own[buffer], self._above[buffer]
+            taken = [sometime[node] for node in own] + [throughout[node] for node in above]
+            low = offsets[buffer] = _tightest_gap(taken, self._size[buffer])
+            high = low + self._size[buffer]
+            for node in own:
+                _add(throughout[node], low, high)
+                _add(sometime[node], low, high)
+            for node in above:
+                _add(sometime[node], low, high)
+        return offsets
+
+
+def _tile(low: int, high: int) -> list[int]:
+    """The fewest tree nodes that cover the leaves from `low` to `high - 1`."""
+    nodes = []
+    while low < high:
+        if low & 1:
+            nodes.append(low)
+        if high & 1:
+            nodes.append(high - 1)
+        low, high = (low + 1) >> 1, high >> 1
+    return nodes
+
+
+def _add(edges: list[int], low: int, high: int) -> None:
+    """Merges a range into disjoint ranges, kept as a flat sorted list of their edges."""
+    left, right = bisect_left(edges, low), bisect_right(edges, high)
+    edges[left:right] = (low, high)[left & 1 : 2 - (right & 1)]
+
+
+def _tightest_gap(taken: list[list[int]], size: int) -> int:
+    edges = [edge for ranges in taken for edge in ranges]
+    best = room = -1
+    top = 0
+    for low, high in zip(sorted(edges[::2]), sorted(edges[1::2]), strict=True):
+        if size <= low - top and (best < 0 or low - top < room):
+            best, room = top, low - top
+        top = high
+    return top if best < 0 else best
