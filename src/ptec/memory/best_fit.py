@@ -1,12 +1,52 @@
 """Places buffers one at a time, each in the tightest gap that those before it leave."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ptec.memory.problem import Problem
 
+_LOOKAHEAD = 64  # sections searched for a buffer's fullest one, so that ordering stays linear
+_MOST_RETRIES = 8
+_RETRY_BUDGET = 16_000  # buffers placed
 
-class BestFit:
+
+def best_fit(problem: Problem, target: int) -> list[int]:
+    """The first placement that is no higher than `target`, or else the lowest of those tried."""
+    placer = _Placer(problem)
+    tried = []
+    for order in _orders(problem):
+        offsets = placer.place(order)
+        if problem.height(offsets) <= target:
+            return offsets
+        tried.append((problem.height(offsets), offsets, order))
+    _, best, order = min(tried)
+    offsets = best
+    for _ in range(min(_MOST_RETRIES, _RETRY_BUDGET // len(order))):
+        # What stuck out goes earlier next time.
+        turn = {b: at if offsets[b] + problem.bare_size[b] > target else 2 * at for at, b in enumerate(order)}
+        order = sorted(order, key=turn.__getitem__)
+        offsets = placer.place(order)
+        best = min(best, offsets, key=problem.height)
+        if problem.height(best) <= target:
+            break
+    return best
+
+
+def _orders(problem: Problem) -> Iterator[list[int]]:
+    size, first, last = problem.size, problem.first, problem.last
+    buffers = range(len(size))
+    yield sorted(buffers, key=lambda b: -size[b])
+    yield sorted(buffers, key=lambda b: -size[b] * problem.duration[b])
+    # A buffer that lasts, such as a mask, splits the free space of every layer unless it lies at the bottom.
+    brief = [2 * (last[b] - first[b]) <= problem.sections for b in buffers]
+    load = problem.per_section(size)
+    fullest = [max(load[first[b] : min(last[b], first[b] + _LOOKAHEAD)]) for b in buffers]
+    yield sorted(buffers, key=lambda b: (brief[b], -fullest[b], -size[b]))
+    yield sorted(buffers, key=lambda b: (brief[b], -size[b]))
+    yield sorted(buffers, key=lambda b: (-last[b], -size[b]))
+
+
+class _Placer:
     """A segment tree over the sections holds the address ranges in use, merged.
 
     So the cost of placing a buffer follows the number of gaps around it, not the number of its conflicts.

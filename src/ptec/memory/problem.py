@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
-from ptec.memory.bounds import Buffer, events
+from ptec.memory.bounds import Buffer, align, events
 
 
 @dataclass(frozen=True)
@@ -16,16 +17,26 @@ class Problem:
 
     first: list[int]
     last: list[int]
-    size: list[int]
+    size: list[int]  # rounded up to the alignment, so that any sum of sizes is an aligned offset
+    bare_size: list[int]  # as given: the topmost buffer's padding need not fit
     duration: list[int]
     origin: list[int]  # each buffer's index in the caller's list
     sections: int
+    alignment: int
 
     def height(self, offsets: Sequence[int]) -> int:
-        return max((offset + size for offset, size in zip(offsets, self.size, strict=True)), default=0)
+        return max((offset + size for offset, size in zip(offsets, self.bare_size, strict=True)), default=0)
+
+    def per_section(self, amounts: Sequence[int]) -> list[int]:
+        """Sums an amount over the buffers that are live in each section."""
+        steps = [0] * (self.sections + 1)
+        for first, last, amount in zip(self.first, self.last, amounts, strict=True):
+            steps[first] += amount
+            steps[last] -= amount
+        return list(accumulate(steps[:-1]))
 
 
-def reduce(buffers: Sequence[Buffer]) -> Problem:
+def simplify(buffers: Sequence[Buffer], alignment: int) -> Problem:
     """Drops the buffers that take no space and the moments that add no conflict."""
     first: dict[int, int] = {}
     last: dict[int, int] = {}
@@ -42,8 +53,10 @@ def reduce(buffers: Sequence[Buffer]) -> Problem:
     return Problem(
         first=list(first.values()),
         last=[last[index] for index in origin],
-        size=[buffers[index][2] for index in origin],
+        size=[align(buffers[index][2], alignment) for index in origin],
+        bare_size=[buffers[index][2] for index in origin],
         duration=[buffers[index][1] - buffers[index][0] for index in origin],
         origin=origin,
         sections=sections,
+        alignment=alignment,
     )
