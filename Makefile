@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+CONSTRAINTS ?= constraints/pinned.txt
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --constraint $(CONSTRAINTS)
+
+.PHONY: demo test test-newest lint bench fuzz
+
+demo: $(VENV)/.runtime
+	mkdir -p build
+	$(BIN)/ptec compile examples/demo.py:build -o build/demo.pte
+	$(BIN)/ptec run build/demo.pte
+	$(BIN)/ptec check build/demo.pte examples/demo.py:build
+
+# One thread for each worker, or they fight over the cores.
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest CONSTRAINTS=constraints/newest.txt
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.run
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.fuzz 2000
+
+# Each stamp file records that a set of extras is installed.
+$(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable ".[runtime]"
+	touch $@
+
+# Only torchaudio's pure-Python models are used, so it must have no say in which torch is installed.
+$(VENV)/.dev: $(VENV)/.runtime
+	$(INSTALL) --editable ".[runtime,hf,dev]"
+	$(INSTALL) --no-deps torchaudio==2.11.0
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(INSTALL) --editable ".[runtime,hf,bench]"
+	touch $@
