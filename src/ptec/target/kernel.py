@@ -1,19 +1,14 @@
 """One kernel of the runtime: its signature, and which calls it gets right."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ptec.dtypes import DType
+from ptec.target.call import Call, TensorLike, rank, tensors_in
+from ptec.target.limits import MAX_RANK, Limit
 
-
-class TensorLike(Protocol):
-    @property
-    def dtype(self) -> DType: ...
-
-    @property
-    def shape(self) -> tuple[object, ...]:
-        """Each size is an int, or any other object if it is dynamic."""
+SHARED = ""  # In `Kernel.dtypes`, the key for the tensors that are not named. They must all have one dtype.
 
 
 class Parameter(NamedTuple):
@@ -21,7 +16,7 @@ class Parameter(NamedTuple):
     type: str  # As in the schema, without alias marks or sizes, and with SymInt as int.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Kernel:
     name: str
     parameters: tuple[Parameter, ...]
@@ -29,8 +24,15 @@ class Kernel:
     library: str  # "portable", "optimized", "quantized", "prim" or "llama".
     since: str  # The first release that has it.
     functional: str | None  # The functional overload with the same parameters.
-    in_place: bool  # The out may coincide exactly with an input of its shape and dtype.
-    caveat: str = ""  # Data on which it differs from eager.
+    dtypes: Mapping[str, frozenset[DType]]  # By the name of a parameter or out.
+    limits: tuple[Limit, ...]
+    caveat: str  # Data on which it differs from eager.
+    in_place: bool = False  # The first out may coincide exactly with any input of its shape and dtype.
+    updates_self: bool = False  # The out may coincide exactly with `self`, if no other input overlaps that.
+    temp_memory: bool = False  # It needs the runtime's temporary allocator.
+
+    def __repr__(self) -> str:
+        return self.name
 
     @property
     def argument_count(self) -> int:
@@ -38,5 +40,27 @@ class Kernel:
         return len(self.parameters) + len(self.outs) + (self.library != "prim")
 
     def refusal(self, arguments: Mapping[str, object], outputs: Sequence[TensorLike]) -> str | None:
-        """Why this call would fail, abort or differ from eager on the runtime, or None if it is good."""
-        return None
+        """Why a call that is valid in eager would fail, abort or differ on the runtime, or None if it is good."""
+        shared = set()
+        for name, tensor in self._tensors(arguments, outputs):
+            key = name if name in self.dtypes else SHARED
+            if tensor.dtype not in self.dtypes[key]:
+                return f"`{name}` cannot be {tensor.dtype}"
+            if rank(tensor) > MAX_RANK:
+                return f"`{name}` has rank {rank(tensor)}, and the limit is {MAX_RANK}"
+            if key == SHARED:
+                shared.add(tensor.dtype.name)
+        if len(shared) > 1:
+            return f"it cannot mix {' and '.join(sorted(shared))}"
+        call = Call(arguments, outputs)
+        return next((limit.reason for limit in self.limits if limit.is_broken(call)), None)
+
+    def _tensors(
+        self, arguments: Mapping[str, object], outputs: Sequence[TensorLike]
+    ) -> Iterator[tuple[str, TensorLike]]:
+        for name, value in arguments.items():
+            for tensor in tensors_in([value]):
+                yield name, tensor
+        if self.outs:
+            for index, tensor in enumerate(outputs):
+                yield self.outs[min(index, len(self.outs) - 1)].name, tensor  # A list takes all the outputs.

@@ -4,9 +4,26 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from ptec.dtypes import FLOATS, HALVES, INTEGERS, DType
+from ptec.target.caveats import CAVEATS
 from ptec.target.kernel import Kernel, Parameter
+from ptec.target.limits import LIMITS
+from ptec.target.names import matches
 
 RELEASES = ("1.4", "1.5", "1.6")
+
+_COMPLEX = frozenset({DType.complex64, DType.complex128})
+_GROUPS = {
+    "narrow": HALVES | {DType.float32},
+    "wide": FLOATS - HALVES,
+    "float": FLOATS,
+    "index": frozenset({DType.int32, DType.int64}),
+    "int": INTEGERS,
+    "real": FLOATS | INTEGERS,
+    "all": FLOATS | INTEGERS | {DType.bool},
+    "complex": _COMPLEX,
+    "any": FLOATS | INTEGERS | {DType.bool} | _COMPLEX,
+}
 
 
 class Row(NamedTuple):
@@ -48,9 +65,16 @@ def find(name: str) -> Kernel | None:
         library=row.library,
         since=row.since,
         functional=row.functional or None,
-        in_place="in_place" in row.flags.split(),
+        dtypes={key: _dtypes(text) for key, _, text in (item.rpartition("=") for item in row.dtypes.split())},
+        limits=tuple(limit for limit in LIMITS if matches(name, limit.kernels)),
+        caveat=" ".join(text for kernels, text in CAVEATS if matches(name, kernels)),
+        **dict.fromkeys(row.flags.split(), True),
     )
 
 
 def _parameters(text: str) -> tuple[Parameter, ...]:
     return tuple(Parameter(*reversed(item.split())) for item in text.split(", ") if item)
+
+
+def _dtypes(text: str) -> frozenset[DType]:
+    return frozenset(dtype for name in text.split("+") for dtype in _GROUPS.get(name) or [DType[name]])

@@ -1,0 +1,105 @@
+"""Operator lists of selective builds: reading a user's, and giving the one that a file needs."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ptec.errors import BadFileError, PtecError, PtecWarning
+from ptec.target.names import qualified
+from ptec.target.table import rows
+
+_NAME = re.compile(r"(\w+::)?[A-Za-z_]\w*(\.\w+)?")
+_YAML = re.compile(r"^\s*(- |\w+:(\s|$))", re.MULTILINE)
+_LIST_OPTION = "-DEXECUTORCH_SELECT_OPS_LIST="
+_LIBRARY_OPTIONS = {
+    "optimized": "-DEXECUTORCH_BUILD_KERNELS_OPTIMIZED=ON",
+    "quantized": "-DEXECUTORCH_BUILD_KERNELS_QUANTIZED=ON",
+    "llama": "-DEXECUTORCH_BUILD_KERNELS_LLM=ON",
+}
+
+
+def read_operators(path: str | os.PathLike[str]) -> frozenset[str] | None:
+    """The operators in a file, in any form that `parse_operators` takes."""
+    try:
+        return parse_operators(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise BadFileError(f"Cannot read the operator list {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise BadFileError(f"{path} is not an operator list: it is not text.") from error
+    except PtecError as error:
+        raise BadFileError(f"{path}: {error}") from error
+
+
+def parse_operators(text: str) -> frozenset[str] | None:
+    """The operators that `text` selects, or None if it selects them all.
+
+    It is names separated by commas or white space, a `selected_operators.yaml`, or a YAML list of `op` and `func`
+    entries, as EXECUTORCH_SELECT_OPS_YAML takes.
+    """
+    if _YAML.search(text):
+        names = _from_yaml(text)
+    else:
+        words = re.split(r"""[\s,"']+""", re.sub(r"#.*", "", text))
+        names = [word.removeprefix(_LIST_OPTION) for word in words if word not in _LIBRARY_OPTIONS.values()]
+        names = [name for name in names if name]
+    if names is None:
+        return None
+    for name in names:
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise PtecError(f"{name!r} is not the name of an operator. A name looks like aten::add.out.")
+    operators = frozenset(map(qualified, names))
+    if unknown := sorted(name for name in operators if name.startswith("aten::") and name not in rows()):
+        warnings.warn(
+            f"The runtime has no kernel named {', '.join(unknown)}. List out variants, such as aten::add.out.",
+            PtecWarning,
+            stacklevel=2,
+        )
+    return operators
+
+
+def _from_yaml(text: str) -> list[Any] | None:
+    import yaml
+
+    try:
+        document = yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise PtecError(f"The operator list is not valid YAML: {error}") from error
+    if isinstance(document, list):
+        return [_entry_name(entry) for entry in document]
+    if not isinstance(document, dict) or not isinstance(document.get("operators"), dict):
+        raise PtecError("A YAML operator list is either a list of `op` entries, or has a mapping named `operators`.")
+    if document.get("include_all_operators"):
+        return None
+    names = []
+    for name, options in document["operators"].items():
+        is_family = isinstance(options, dict) and options.get("include_all_overloads")
+        overloads = [kernel for kernel in rows() if kernel.partition(".")[0] == name] if is_family else []
+        names += overloads or [name]
+    return names
+
+
+def _entry_name(entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    signature = entry.get("op") or entry.get("func")
+    return signature.partition("(")[0].strip() if isinstance(signature, str) else entry
+
+
+def _library(name: str) -> str | None:
+    return rows()[name].library if name in rows() else None
+
+
+def operator_list(called: Iterable[str]) -> str:
+    """The value of EXECUTORCH_SELECT_OPS_LIST for a file that calls these operators. Every build has the primitives."""
+    return ",".join(sorted({name for name in called if _library(name) != "prim"}))
+
+
+def cmake_options(called: Iterable[str]) -> list[str]:
+    """The CMake options that give a runtime these operators: the list, and the kernel libraries that hold them."""
+    names = set(called)
+    libraries = set(map(_library, names))
+    switches = [option for library, option in _LIBRARY_OPTIONS.items() if library in libraries]
+    return [_LIST_OPTION + operator_list(names), *switches]
