@@ -3,6 +3,7 @@
 A table's value is a dict, in which a missing key or None is an absent field. A union's value is `(tag, dict)`.
 """
 
+import mmap
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +14,7 @@ _OFFSET = _SCALARS["u32"]
 
 # A scalar's name, "string", a one-element list for a vector, a table, a union, or None for an unused slot.
 Kind: TypeAlias = "str | Sequence[Kind] | Table | Union | None"
+Buffer: TypeAlias = bytes | memoryview | mmap.mmap
 
 
 class Union:
@@ -147,20 +149,32 @@ MAX_ITEMS = 20_000_000
 _ITEMS_PER_TABLE = 10  # About what a table costs in memory and time, against one number.
 
 
-def parse(table: Table, buffer: bytes | memoryview) -> dict[str, Any]:
-    """Decode a whole buffer. An absent scalar reads as 0, any other absent field as None, a byte vector as a `Span`."""
+class Budget:
+    """Bounds the work spent on a file. Its parts may refer to each other many times over, so its size does not."""
+
+    def __init__(self, items: int = MAX_ITEMS) -> None:
+        self._limit = self._left = items
+
+    def spend(self, items: int) -> None:
+        self._left -= items
+        if self._left < 0:
+            raise MalformedError(f"it unfolds to more than the limit of {self._limit:,} entries")
+
+
+def parse(table: Table, buffer: Buffer, end: int | None = None, budget: Budget | None = None) -> dict[str, Any]:
+    """Decode `buffer[:end]`. An absent scalar reads as 0, any other absent field as None, a byte vector as a `Span`."""
     try:
-        reader = _Reader(buffer)
-        return reader.table(table, reader.follow(0))
+        with memoryview(buffer) as whole, whole[:end] as view:
+            reader = _Reader(view, budget or Budget(min(MAX_ITEMS, 8 * len(view) + 4096)))
+            return reader.table(table, reader.follow(0))
     except struct.error:
         raise MalformedError("an offset points outside the data") from None
 
 
 class _Reader:
-    def __init__(self, buffer: bytes | memoryview) -> None:
+    def __init__(self, buffer: memoryview, budget: Budget) -> None:
         self._buffer = buffer
-        # Offsets may lead to one table many times over, so a few bytes could otherwise unfold without end.
-        self._budget = min(MAX_ITEMS, 4 * len(buffer) + 4096)
+        self._spend = budget.spend
         self._vtables: dict[tuple[Table, int], tuple[dict[str, Any], list[tuple[str, Kind, int, int]]]] = {}
 
     def follow(self, place: int) -> int:
@@ -214,14 +228,9 @@ class _Reader:
             return Span(first, count)
         self._spend(count)
         if kind == "string":
-            if self._buffer[end : end + 1] != b"\0":
+            if end == len(self._buffer) or self._buffer[end]:
                 raise MalformedError(f"the string at byte {start} has no end")
             return str(self._buffer[first:end], "utf-8", "replace")
         if scalar:
             return struct.unpack_from(f"<{count}{scalar.format[1:]}", self._buffer, first)
         return [self._child(item, self.follow(place)) for place in range(first, end, 4)]
-
-    def _spend(self, items: int) -> None:
-        self._budget -= items
-        if self._budget < 0:
-            raise MalformedError(f"it unfolds to more entries than its size allows, or more than {MAX_ITEMS:,}")

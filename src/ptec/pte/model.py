@@ -1,5 +1,6 @@
 """What a `.pte` file holds, without its encoding: the writer takes this and the reader gives it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -33,6 +34,15 @@ class Tensor:
     data: Data | None = None
     name: str | None = None
     external: bool = False  # The contents are in a `.ptd` file, under `name`.
+    unbounded: bool = False  # `sizes` are not bounds. Only a runtime built on ATen takes this.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.sizes) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        bound = " (unbounded)" if self.unbounded else " (upper bound)" if self.dynamic else ""
+        return f"{self.dtype}[{', '.join(map(str, self.sizes))}]{bound}"
 
 
 @dataclass
@@ -119,3 +129,4 @@ class Method:
 class Executable:
     methods: list[Method]
     named_data: dict[str, Data] = field(default_factory=dict)  # What delegates look up by key.
+    stored: Data | None = None  # The whole file, if this was read from one.

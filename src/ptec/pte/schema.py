@@ -1,4 +1,4 @@
-"""The tables and headers of `.pte` and `.ptd` files, as ExecuTorch's `program.fbs` and `flat_tensor.fbs` number them."""
+"""The tables and headers of `.pte` and `.ptd` files, after ExecuTorch's `program.fbs` and `flat_tensor.fbs`."""
 
 import struct
 
@@ -14,7 +14,7 @@ PTD_HEADER = struct.Struct("<4sIQQQQ")  # Magic, own length, flatbuffer's start 
 HEADER_OFFSET = 8
 
 MAX_RANK = 16
-STATIC, DYNAMIC_BOUND = 0, 1
+STATIC, DYNAMIC_BOUND, DYNAMIC_UNBOUND = 0, 1, 2
 IN_FILE, EXTERNAL = 0, 1  # Where a tensor's data is.
 INLINE, SEGMENT = 0, 1  # Where a delegate's data is.
 

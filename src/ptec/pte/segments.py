@@ -53,8 +53,7 @@ def _write_data(data: Data, file: BinaryIO) -> None:
     view = memoryview(data.read()).cast("B")
     if len(view) != data.size:
         raise ValueError(f"data {data.digest} has {len(view)} bytes, but declared {data.size}")
-    for start in range(0, data.size, _CHUNK):
-        file.write(view[start : start + _CHUNK])
+    file.writelines(view[start : start + _CHUNK] for start in range(0, data.size, _CHUNK))
 
 
 def with_header(flatbuffer: bytes, header: bytes) -> bytes:

@@ -114,7 +114,7 @@ class _Encoder:
     def _tensor(self, tensor: Tensor) -> _Fields:
         fields = tensor_layout(tensor)
         if tensor.dynamic:
-            fields["shape_dynamism"] = schema.DYNAMIC_BOUND
+            fields["shape_dynamism"] = schema.DYNAMIC_UNBOUND if tensor.unbounded else schema.DYNAMIC_BOUND
         if tensor.allocation:
             high, low = divmod(tensor.allocation.offset, 2**32)
             fields["allocation_info"] = {

@@ -1,0 +1,51 @@
+"""Moves a program's weights into a `.ptd` file, which the runtime loads beside the `.pte`."""
+
+from dataclasses import replace
+from typing import BinaryIO, NamedTuple
+
+from ptec import flatbuffer
+from ptec.pte import schema
+from ptec.pte.model import Data, EValue, Executable, Tensor
+from ptec.pte.segments import Segments, aligned, with_header
+from ptec.pte.writer import tensor_layout
+
+
+class Weight(NamedTuple):
+    data: Data
+    tensor: Tensor | None = None  # A delegate's data has no shape.
+
+
+Weights = dict[str, Weight]
+
+
+def split(executable: Executable) -> tuple[Executable, Weights]:
+    """A copy without constants or named data, and those by key. The initial values of state stay in the program."""
+    weights = {key: Weight(data) for key, data in executable.named_data.items()}
+
+    def move_out(value: EValue) -> EValue:
+        if not isinstance(value, Tensor) or value.allocation or value.external or not (value.data and value.data.size):
+            return value
+        # The runtime checks a key's type and shape, so two views of the same bytes need a key each.
+        order = "" if value.dim_order is None else list(value.dim_order)
+        key = f"{value.data.digest}:{value.dtype}{list(value.sizes)}{order}".replace(" ", "")
+        weights.setdefault(key, Weight(value.data, value))
+        return replace(value, data=None, name=key, external=True)
+
+    methods = [replace(method, values=list(map(move_out, method.values))) for method in executable.methods]
+    return Executable(methods), weights
+
+
+def write(weights: Weights, file: BinaryIO) -> None:
+    """Write a `.ptd` file, holding one weight in memory at a time."""
+    segments = Segments()
+    entries = [
+        {"key": key, "segment_index": segments.add(data), "tensor_layout": tensor and tensor_layout(tensor)}
+        for key, (data, tensor) in weights.items()
+    ]
+    header = schema.PTD_HEADER
+    contents = {"segments": segments.table(), "named_data": entries}
+    body = flatbuffer.serialize(schema.FLAT_TENSOR, contents, schema.PTD_IDENTIFIER, reserve=header.size)
+    start = schema.HEADER_OFFSET + header.size
+    fields = (schema.PTD_HEADER_MAGIC, header.size, start, len(body) - start, aligned(len(body)), segments.size)
+    file.write(with_header(body, header.pack(*fields)))
+    segments.write(file)
