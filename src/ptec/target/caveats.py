@@ -11,7 +11,7 @@ _TEXTS = {
     "topk": "Equal elements come in no set order.",
     "pow fmod div.out_mode div.Scalar_mode_out arange": "Integers go through float64, so are exact only up to 2**53.",
     "fmod.Tensor_out": "An integer divisor of 0 gives an arbitrary result, not an error.",
-    "floor_divide div.out_mode div.Scalar_mode_out": "Floored, 0.0 / 0.0 is infinite, and a quotient may be an ulp off.",
+    "floor_divide div.out_mode div.Scalar_mode_out": "Floored, 0.0 / 0.0 is infinite, and results may be an ulp off.",
     "div.out div.Scalar_out": "Optimized builds multiply by the reciprocal of a lone divisor, which may be an ulp off.",
     "bitwise_left_shift bitwise_right_shift": "A negative shift, or one of the width or more, is undefined.",
     "sum mean cumsum var var_mean": "Elements are added in turn, so rounding errors grow faster than in eager.",
@@ -19,7 +19,7 @@ _TEXTS = {
         "The variance is taken in one pass, and loses precision when the mean is far larger than the spread."
     ),
     "rand randn": "The numbers cannot be seeded.",
-    "bmm": "If a dynamic inner size is 0, optimized builds leave the result unwritten.",
+    "mm bmm linear": "If a dynamic inner size is 0, optimized builds leave the result unwritten.",
     "cat": "If a dynamic size makes the result empty, its size along the joined dim is 0.",
     "constant_pad_nd": "It may be an error if a dynamic size makes the result empty.",
     "executorch_prim::mod executorch_prim::floordiv.int": "Negative operands follow C, not Python.",

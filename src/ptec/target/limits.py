@@ -1,7 +1,7 @@
 """The calls that eager takes, but that a kernel fails, aborts on or gets wrong. Dtypes are in `kernels.txt`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ptec.dtypes import FLOATS, HALVES, INTEGERS, DType
@@ -70,12 +70,6 @@ def _lacks_freedom(c: Call) -> bool:
     return math.prod(max(least(size), 0) for size in sizes) <= most(1 if c.correction is None else c.correction)
 
 
-def _indexed_rank(c: Call) -> int:
-    indices = tensors_in(c.indices)
-    taken = sum(rank(index) if index.dtype in _MASKS else 1 for index in indices)
-    return rank(c.self) - taken + max((1 if index.dtype in _MASKS else rank(index) for index in indices), default=0)
-
-
 def _puts_whole_slices(c: Call) -> bool:
     used = [(dim, index) for dim, index in enumerate(c.indices) if index is not None]
     if len(used) != 1 or rank(used[0][1]) != 1 or c.accumulate:
@@ -93,10 +87,14 @@ def _pads_over_half(c: Call) -> bool:
     return not c.padding or any(least(c.padding[axis]) * 2 > most(c.kernel_size[axis]) for axis in (0, -1))
 
 
-def _eager_ignores_scale(c: Call) -> bool:
-    """Eager copies or doubles small images whose sizes allow it, whatever the factor."""
-    axes = zip(c.scale_factors or (), c.input.shape[2:], c.out.shape[2:], strict=False)
-    return any(isinstance(a, int) and b in (a, 2 * a) and a * scale != b for scale, a, b in axes)
+def _scale_is_ignored(c: Call, scales: Sequence[float | None], ratios: Sequence[int]) -> bool:
+    """Eager takes a short cut when the output's size is one of `ratios` times the input's, whatever the scale."""
+    axes = zip(scales, c.inputs[0].shape[2:], c.out.shape[2:], strict=False)
+    return any(
+        isinstance(before, int) and after == before * ratio and scale not in (None, ratio)
+        for scale, before, after in axes
+        for ratio in ratios
+    )
 
 
 def _has_dynamic_out(c: Call) -> bool:
@@ -108,6 +106,8 @@ _CONVOLUTIONS = "convolution convolution_backward"
 _POOLS = "avg_pool2d max_pool2d_with_indices"
 _ANTIALIASED = "_upsample_bilinear2d_aa _upsample_bicubic2d_aa"
 _ATTENTION = "llama::custom_sdpa llama::custom_quantized_sdpa llama::sdpa_with_kv_cache"
+_QUANTIZERS = " ".join(f"quantized_decomposed::quantize_per_{unit}" for unit in ("tensor", "channel", "token"))
+_DEQUANTIZERS = _QUANTIZERS.replace("::", "::de")
 
 # In order: a limit may take those above it for granted.
 # fmt: off
@@ -141,6 +141,8 @@ LIMITS = (
            "bitwise_xor.Tensor_out", "its operands must promote to the dtype of its out", _computes_in_another_dtype),
     _limit("add.out sub.out mul.out div.out le.Tensor_out",
            "broadcasting fails when the operand of lower rank is the larger", _lower_rank_is_larger),
+    _limit("le.Tensor_out", "it may swap booleans that it broadcasts",
+           lambda c: c.self.dtype is DType.bool and c.self.shape != c.other.shape),
     _limit("add.out", "it applies alpha to the wrong operand when the first has one element", _swaps_operands),
     _limit("add sub rsub", "alpha cannot be a bool", lambda c: kind(c.alpha) is bool and c.out.dtype is not DType.bool),
     _limit("add sub rsub", "alpha must be an integer for integer tensors",
@@ -167,13 +169,16 @@ LIMITS = (
     _limit("prod.out", "an out of this dtype needs an explicit dtype",
            lambda c: c.dtype is None and c.out.dtype is not (c.self.dtype if c.self.dtype in FLOATS else DType.int64)),
     _limit("sum", "over a single dim it adds in float32", _sums_through_float32),
+    _limit("amax amin", "it aborts on an empty tensor", lambda c: any(may_be(0, size) for size in c.self.shape)),
+    _limit("_log_softmax", "it kills the process if the dim or a later one is empty",
+           lambda c: any(may_be(0, size) for size in c.self.shape[c.dim :])),
     _limit("sum", "it takes no dim for a 0-d tensor", lambda c: c.dim and rank(c.self) == 0),
     _limit("var_mean", "its mean is NaN unless there are more elements than the correction", _lacks_freedom),
     _limit("var.correction_out", "it gives NaN for infinity unless there are more elements than the correction",
            lambda c: c.correction is not None and most(c.correction) > 1 and _lacks_freedom(c)),
 
     # Layers.
-    _limit("bmm", "it writes nothing when the inner size is 0", lambda c: c.self.shape[2] == 0),
+    _limit("mm bmm linear", "it writes nothing when the inner size is 0", lambda c: c.inputs[0].shape[-1] == 0),
     _limit("addmm", "it keeps NaN and infinity when beta is 0", lambda c: c.beta == 0),
     _limit("linear", "it needs a matrix of inputs, a matrix of weights and a vector of biases",
            lambda c: rank(c.input) < 2 or rank(c.weight) != 2 or (c.bias is not None and rank(c.bias) != 1)),
@@ -189,7 +194,10 @@ LIMITS = (
     _limit(_POOLS, "padding must be given, and at most half the kernel", _pads_over_half),
     _limit(_ANTIALIASED, "it ignores one scale without the other",
            lambda c: (c.scales_h is None) != (c.scales_w is None)),
-    _limit("upsample_nearest2d", "it applies a factor that eager ignores at these sizes", _eager_ignores_scale),
+    _limit(_ANTIALIASED, "it applies a scale that eager ignores at these sizes",
+           lambda c: _scale_is_ignored(c, (c.scales_h, c.scales_w), ratios=(1,))),
+    _limit("upsample_nearest2d", "it applies a scale that eager ignores at these sizes",
+           lambda c: _scale_is_ignored(c, c.scale_factors or (), ratios=(1, 2))),
     _limit(_ATTENTION, "it needs rank 4 and one head size",
            lambda c: any(rank(x) != 4 or x.shape[3] != c.query.shape[3] for x in (c.query, c.key, c.value))),
     _limit(_ATTENTION, "a mask must be a matrix, and excludes is_causal",
@@ -198,15 +206,19 @@ LIMITS = (
            lambda c: rank(c.value) != 4 or rank(c.cache) != 4),
     _limit("quantized_decomposed::mixed_mm quantized_decomposed::mixed_linear", "it takes matrices, and no zero points",
            lambda c: rank(c.input) != 2 or c.weight_zero_points is not None),
+    _limit(_QUANTIZERS, "dtype must be that of its out", lambda c: c.dtype is not c.out.dtype),
+    _limit(_DEQUANTIZERS, "dtype must be that of its input", lambda c: c.dtype is not c.input.dtype),
+    _limit("quantized_decomposed::quantize_per_token quantized_decomposed::dequantize_per_token",
+           "it takes no 0-d tensor", lambda c: rank(c.input) == 0),
 
     # Movement and indexing.
     _limit("cat", "it miscounts the size of an empty result", lambda c: is_empty(c.out)),
     _limit("constant_pad_nd", "pads cannot be negative", lambda c: any(least(pad) < 0 for pad in c.pad)),
     _limit("constant_pad_nd", "its result cannot be empty", lambda c: is_empty(c.out)),
-    _limit("narrow_copy", "start cannot be negative", lambda c: least(c.start) < 0),
+    _limit("narrow_copy", "dim and start cannot be negative", lambda c: c.dim < 0 or least(c.start) < 0),
     _limit("sym_size", "dim cannot be negative", lambda c: least(c.dim) < 0),
     _limit("roll", "dims must be given", lambda c: not c.dims),
-    _limit("roll unfold_copy", "it takes no 0-d tensor", lambda c: rank(c.self) == 0),
+    _limit("roll unfold_copy cumsum", "it takes no 0-d tensor", lambda c: rank(c.self) == 0),
     _limit("repeat tril", f"its rank must be below {MAX_RANK}", lambda c: rank(c.out) == MAX_RANK),
     _limit("view_copy executorch_prim::et_view", "it cannot infer a size beside one that may be 0",
            lambda c: -1 in c.size and any(may_be(0, size) for size in c.size)),
@@ -215,7 +227,6 @@ LIMITS = (
     _limit("index_select", "it cannot select from an empty dim", lambda c: c.self.shape and c.self.shape[c.dim] == 0),
     _limit("index index_put", "a mask cannot be 0-d",
            lambda c: any(index.dtype in _MASKS and rank(index) == 0 for index in tensors_in(c.indices))),
-    _limit("index_put", "the values cannot outrank what is indexed", lambda c: rank(c.values) > _indexed_rank(c)),
     _limit("index_put_", "it only replaces whole slices, by one 1-d index", lambda c: not _puts_whole_slices(c)),
 )
 # fmt: on
