@@ -19,7 +19,7 @@ Weights = dict[str, Weight]
 
 
 def split(executable: Executable) -> tuple[Executable, Weights]:
-    """A copy without constants or named data, and those by key. The initial values of state stay in the program."""
+    """A copy without constants or named data, and those by key. Initial state and constant outputs stay."""
     weights = {key: Weight(data) for key, data in executable.named_data.items()}
 
     def move_out(value: EValue) -> EValue:
@@ -31,7 +31,12 @@ def split(executable: Executable) -> tuple[Executable, Weights]:
         weights.setdefault(key, Weight(value.data, value))
         return replace(value, data=None, name=key, external=True)
 
-    methods = [replace(method, values=list(map(move_out, method.values))) for method in executable.methods]
+    methods = []
+    for method in executable.methods:
+        # The runtime takes an external output for one that the caller must give memory to, and loses its contents.
+        kept = {*method.outputs}
+        values = [value if index in kept else move_out(value) for index, value in enumerate(method.values)]
+        methods.append(replace(method, values=values))
     return Executable(methods), weights
 
 

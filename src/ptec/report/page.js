@@ -85,9 +85,11 @@ class Plan {
     const { canvas, figure } = this;
     let drag = null;
     canvas.addEventListener("wheel", (event) => {
-      event.preventDefault();
       const [x, y] = this.locate(event);
       const factor = 1.25 ** Math.sign(event.deltaY || event.deltaX);
+      // With nothing left to zoom out to, let the page scroll.
+      if (factor > 1 && [this.time, this.space].every((axis) => axis.span === axis.limit)) return;
+      event.preventDefault();
       if (!event.altKey) this.time.zoom(factor, x);
       if (!event.shiftKey) this.space.zoom(factor, y);
       this.hover(event);
