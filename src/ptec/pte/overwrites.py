@@ -110,7 +110,7 @@ class _Sweep:
         self._solve_filled()
         held, held_mask = _RegionSet(self._budget), 0
         for block in self._blocks:
-            if not block.reached:
+            if not (block.reached and block.fills):
                 continue
             wanted = block.live_in & block.filled_in
             for region in self._members(held_mask & ~wanted):
