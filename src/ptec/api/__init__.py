@@ -1,0 +1,1 @@
+"""What `ptec` itself offers."""

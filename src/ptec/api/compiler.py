@@ -1,0 +1,93 @@
+"""`ptec.compile`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from ptec import frontend
+from ptec.api.pipeline import Observer, Settings, build
+from ptec.api.program import Program
+from ptec.emit import EmitOptions
+from ptec.errors import PtecError
+from ptec.frontend import Bounds
+from ptec.frontend.constants import constant_method
+from ptec.target import Target
+
+Exported = ExportedProgram | str | os.PathLike[str]
+Source = torch.nn.Module | Exported | Mapping[str, Exported]
+
+
+def exported_methods(source: Source, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
+    if isinstance(source, torch.nn.Module):
+        if args is None and kwargs is None:
+            raise PtecError("A module needs example inputs: ptec.compile(model, (x,)).")
+        return {"forward": frontend.export(source, () if args is None else args, kwargs, dynamic_shapes=dynamic_shapes)}
+    if any(given is not None for given in (args, kwargs, dynamic_shapes)):
+        raise PtecError("The source is already exported, so it takes no example inputs or dynamic_shapes. Use bounds.")
+    methods = {}
+    for name, method in (source if isinstance(source, Mapping) else {"forward": source}).items():
+        if not isinstance(name, str) or not isinstance(method, ExportedProgram | str | os.PathLike):
+            raise PtecError(
+                f"Cannot compile a {type(method).__name__} as {name!r}. Give a module, an ExportedProgram, "
+                "the path of a .pt2 file, or a dictionary of the last two by method name."
+            )
+        methods[name] = method if isinstance(method, ExportedProgram) else frontend.load_exported(method)
+    return methods
+
+
+def _bounds_by_method(bounds: Bounds, methods: dict[str, ExportedProgram]) -> dict[str, Bounds]:
+    """A bound applies to the input of that name in every method that has one."""
+    inputs = {name: set(method.graph_signature.user_inputs) for name, method in methods.items()}
+    known = set().union(*inputs.values())
+    return {name: {k: v for k, v in bounds.items() if k in inputs[name] or k not in known} for name in methods}
+
+
+def compile(
+    source: Source,
+    args: tuple[Any, ...] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    backend: Any = "xnnpack",
+    bounds: Bounds | None = None,
+    constant_methods: Mapping[str, Any] | None = None,
+    guards: bool = True,
+    runtime: str = "1.4",
+    operators: Iterable[str] | None = None,
+    alignment: int = 16,
+    unplanned: Iterable[str] = (),
+    memory_budget: int | None = None,
+    _observer: Observer = lambda _stage, _function: None,
+) -> Program:
+    """Compiles a model for the ExecuTorch runtime. Neither the module nor the exported program is changed.
+
+    Args:
+        source: A module, an ExportedProgram, the path of a `.pt2`, or a dictionary of the last two by method name.
+        args: Example inputs, for a module. With `kwargs` and `dynamic_shapes`, as in `torch.export.export`.
+        backend: "xnnpack", or "portable" for a runtime that has only the portable kernels.
+        bounds: Limits for dynamic sizes, as `{input: {axis: max or (min, max)}}`.
+        constant_methods: Methods that only return these values, for metadata.
+        guards: Whether each call checks its sizes and the model's own assertions.
+        runtime: The oldest ExecuTorch release that must run the file.
+        operators: The kernels of a selective build, such as "aten::add.out". No others are used.
+        alignment: Of tensors in the planned memory, in bytes.
+        unplanned: Any of "inputs", "outputs" and "buffers", whose memory the app then provides.
+        memory_budget: The most bytes that a method's planned memory may take.
+    """
+    if backend not in ("xnnpack", "portable"):
+        raise PtecError(f'The backend must be "xnnpack" or "portable", not {backend!r}.')
+    target = Target(runtime, operators)
+    kinds = frozenset([unplanned] if isinstance(unplanned, str) else unplanned)
+    settings = Settings(backend == "xnnpack", target, EmitOptions(guards, alignment, kinds, memory_budget), _observer)
+    methods = exported_methods(source, args, kwargs, dynamic_shapes)
+    constants = constant_methods or {}
+    if clash := methods.keys() & constants.keys():
+        raise PtecError(f"{min(clash)!r} is both a method and a constant method. Rename one.")
+    if not methods and not constants:
+        raise PtecError("There is no method to compile.")
+    functions = frontend.import_program(methods, target, _bounds_by_method(bounds or {}, methods))
+    functions += [constant_method(name, value) for name, value in constants.items()]
+    return Program(*build(functions, settings))

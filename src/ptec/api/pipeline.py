@@ -1,0 +1,46 @@
+"""The stages from imported functions to an executable."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ptec import passes
+from ptec.backends import portable, xnnpack
+from ptec.emit import EmitOptions, emit
+from ptec.ir import Function
+from ptec.pte.model import Executable
+from ptec.pte.notes import Fallback, MethodNotes
+from ptec.target import Target
+
+# Told of each stage as it ends: for showing progress, and for verifying the IR.
+Observer = Callable[[str, Function], None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    use_xnnpack: bool = True
+    target: Target = field(default_factory=Target)
+    emit: EmitOptions = field(default_factory=EmitOptions)
+    observer: Observer = lambda _stage, _function: None
+
+
+def _lower(function: Function, settings: Settings) -> list[Fallback]:
+    target, observe = settings.target, settings.observer
+    observe("import", function)
+    passes.optimize(function, target)
+    observe("optimize", function)
+    (xnnpack if settings.use_xnnpack else portable).prepare(function, target)
+    passes.schedule(function)
+    observe("prepare", function)
+    fallbacks = xnnpack.delegate(function) if settings.use_xnnpack else []
+    observe("delegate", function)
+    portable.lower(function, target)
+    observe("lower", function)
+    return fallbacks
+
+
+def build(functions: list[Function], settings: Settings) -> tuple[Executable, dict[str, MethodNotes]]:
+    fallbacks = [_lower(function, settings) for function in functions]
+    executable, notes = emit(functions, settings.target, settings.emit)
+    for function, own in zip(functions, fallbacks, strict=True):
+        notes[function.name].fallbacks = own
+    return executable, notes

@@ -1,0 +1,40 @@
+"""Lowering to the kernels that every build of the runtime can have."""
+
+from ptec import ops
+from ptec.backends import attention
+from ptec.backends.portable import elementwise, layers
+from ptec.errors import UnsupportedError
+from ptec.ir import Function, Node, Value
+from ptec.ops import Builder
+from ptec.ops.refusals import Refusals
+from ptec.passes import SIMPLIFY, Rules, layout, merge_duplicates, remove_dead, rewrite, simplify
+from ptec.passes.rewrite import Rule
+from ptec.target import Target
+
+_RULES = elementwise.RULES + layers.RULES
+
+
+def prepare(function: Function, target: Target) -> None:
+    """Breaks up what no kernel runs as a whole, while the pieces can still be simplified."""
+    simplify(function, target, SIMPLIFY + attention.RULES)
+
+
+def lower(function: Function, target: Target) -> None:
+    """Leaves only calls, control flow, and the movements that the emitter tries to do without copying."""
+    refusals = Refusals()
+
+    def noting_refusals(rule: Rule) -> Rule:
+        def attempt(b: Builder, node: Node) -> Value | list[Value] | None:
+            try:
+                return rule(b, node)  # type: ignore[return-value]
+            except UnsupportedError as error:
+                refusals.add(node.op.name, str(error), node.origin)
+                return None
+
+        return attempt
+
+    rules = Rules([(ops.RESHAPE, layout.merge_reshapes)]) + _RULES.wrapped(noting_refusals)
+    rewrite(function, target, rules)
+    refusals.raise_any()
+    merge_duplicates(function)
+    remove_dead(function)

@@ -1,0 +1,116 @@
+"""Kernels for the operations on each element, and for those that create and move elements."""
+
+from typing import Any
+
+from ptec import ops
+from ptec.backends.portable.calling import call
+from ptec.dtypes import INTEGERS, DType
+from ptec.ir import Node, Trait, Value
+from ptec.ops import Builder
+from ptec.ops.elementwise import BY_NAME, COMPARISONS
+from ptec.ops.movement import last_axis_first
+from ptec.passes import Rules
+
+RULES = Rules()
+
+# Kernels that are not simply "name.out" with the operands as arguments: the overload, then further arguments.
+_KERNELS: dict[str, tuple[Any, ...]] = {
+    **{name: (f"{name}.Tensor_out",) for name in (*COMPARISONS, "fmod", "remainder")},
+    **{name: (f"{name}.Tensor_out",) for name in BY_NAME if name.startswith("bitwise") and name != "bitwise_not"},
+    "add": ("add.out", 1),
+    "sub": ("sub.out", 1),
+    "pow": ("pow.Tensor_Tensor_out",),
+    "where": ("where.self_out",),
+    "cast": ("_to_copy.out", False, None),
+}
+
+
+@RULES.on(ops.SILU)
+def silu(b: Builder, node: Node) -> Value:
+    return b.mul(node.inputs[0], b.elementwise("sigmoid", node.inputs[0]))
+
+
+@RULES.on(ops.HARDSWISH)
+def hardswish(b: Builder, node: Node) -> Value:
+    return b.div(b.mul(node.inputs[0], b.clamp(b.add(node.inputs[0], 3), 0, 6)), 6)
+
+
+@RULES.on(BY_NAME["remainder"])
+def remainder(b: Builder, node: Node) -> Value | None:
+    """The kernel is right for float32 only: for integers it takes the dividend's sign."""
+    x, y = node.inputs
+    if x.dtype in INTEGERS:
+        return b.sub(x, b.mul(b.elementwise("floor_divide", x, y), y))
+    if x.dtype is DType.float64:
+        rest = b.elementwise("fmod", x, y)
+        opposite = b.elementwise("ne", b.elementwise("lt", rest, 0), b.elementwise("lt", y, 0))
+        return b.where(b.elementwise(ops.AND, opposite, b.elementwise("ne", rest, 0)), b.add(rest, y), rest)
+    return None
+
+
+@RULES.on(ops.CLAMP)
+def clamp(b: Builder, node: Node) -> Value:
+    [x], type = node.inputs, node.output.type
+    if x.dtype in INTEGERS:  # The kernel rejects a bound that the type cannot hold.
+        half = 1 << (8 * x.dtype.itemsize - 1)
+        least, most = (0, 2 * half - 1) if x.dtype is DType.uint8 else (-half, half - 1)
+        bounds = [None if node[end] is None else int(min(max(node[end], least), most)) for end in ("lo", "hi")]
+        return call(b, "clamp.out", x, *bounds, type=type)
+    if (node["lo"], node["hi"]) == (0, None):
+        return call(b, "relu.out", x, type=type)
+    return call(b, "clamp.out", x, node["lo"], node["hi"], type=type)
+
+
+@RULES.on(Trait.ELEMENTWISE)
+def elementwise(b: Builder, node: Node) -> Value:
+    name, *extra = _KERNELS.get(node.op.name, (f"{node.op.name}.out",))
+    if node.op in (ops.GELU, ops.LEAKY_RELU, ops.ELU):
+        extra = [*node.attrs.values(), *((1, 1) if node.op is ops.ELU else ())]
+    # The optimized kernels fail on some operands of different ranks.
+    operands = [b.with_rank(x, node.output.rank) if x.rank > 1 else x for x in node.inputs]
+    return call(b, name, *operands, *extra, type=node.output.type)
+
+
+@RULES.on(ops.SCALAR)
+def scalar(b: Builder, node: Node) -> Value:
+    """Made in the type that the runtime holds the scalar in, since the kernel rejects one that does not fit."""
+    own = {bool: DType.bool, int: DType.int64, float: DType.float64}[node["value"].kind]
+    return b.cast(b.call("scalar_tensor.out", node["value"], type=node.output.type._replace(dtype=own)), node["dtype"])
+
+
+@RULES.on(ops.ARANGE)
+def arange(b: Builder, node: Node) -> Value:
+    return b.call("arange.start_out", node["start"], node["start"] + node["length"], 1, type=node.output.type)
+
+
+@RULES.on(ops.EXPAND)
+def expand(b: Builder, node: Node) -> Value:
+    return b.call("expand_copy.out", *node.inputs, node["shape"], False, type=node.output.type)
+
+
+@RULES.on(ops.PERMUTE)
+def permute(b: Builder, node: Node) -> Value:
+    return b.call("permute_copy.out", *node.inputs, node["order"], type=node.output.type)
+
+
+@RULES.on(ops.PAD)
+def pad(b: Builder, node: Node) -> Value:
+    return call(
+        b, "constant_pad_nd.out", *node.inputs, last_axis_first(node["pads"]), node["value"], type=node.output.type
+    )
+
+
+@RULES.on(ops.TAKE)
+def take(b: Builder, node: Node) -> Value:
+    x, index = node.inputs
+    if x.rank == 2 and node["axis"] == 0:
+        return b.call("embedding.out", x, index, -1, False, False, type=node.output.type)
+    return b.call("index_select.out", x, node["axis"], index, type=node.output.type)
+
+
+@RULES.on(ops.WRITE_SLICE)
+def write_slice(b: Builder, node: Node) -> Value:
+    """Through `index_put_`, the one kernel that writes a part of a tensor without copying the rest."""
+    (x, update), axis, start, step = node.inputs, node["axis"], node["start"], node["step"]
+    length = update.shape[axis]
+    return b.put(x, axis, b.arange(length, start) if step == 1 else b.add(b.mul(b.arange(length), step), start), update)

@@ -1,0 +1,16 @@
+"""The XNNPACK backend: our own partitioner and blob writer, for the delegate that the stock runtime ships."""
+
+from ptec.backends import attention
+from ptec.backends.xnnpack import legalize
+from ptec.backends.xnnpack.partition import delegate
+from ptec.ir import Function
+from ptec.passes import SIMPLIFY, simplify
+from ptec.target import Target
+
+
+def prepare(function: Function, target: Target) -> None:
+    """Rewrites operations into the forms that XNNPACK has, and cancels the transposes that this brings."""
+    simplify(function, target, SIMPLIFY + attention.RULES + legalize.RULES)
+
+
+__all__ = ["delegate", "prepare"]

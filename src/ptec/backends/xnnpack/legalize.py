@@ -1,0 +1,99 @@
+"""Rewriting float32 operations into those that XNNPACK has."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from ptec import ops
+from ptec.backends.xnnpack import nodes, schema
+from ptec.ir import Node, Op, Value
+from ptec.ops import Builder
+from ptec.ops.elementwise import BY_NAME
+from ptec.ops.layers import to_channels_first, to_channels_last
+from ptec.passes import Rules
+from ptec.shapes import lower, product
+
+RULES = Rules()
+_WIDEST_DOT = 4096
+
+
+def _rule(*roots: Op) -> Callable[[Callable[[Builder, Node], Value | None]], None]:
+    def register(rule: Callable[[Builder, Node], Value | None]) -> None:
+        RULES.on(*roots)(lambda b, node: None if nodes.tensor_refusal(node) else rule(b, node))
+
+    return register
+
+
+@_rule(ops.CONV, ops.CONV_TRANSPOSE, ops.MAX_POOL, ops.AVG_POOL, ops.RESIZE_BILINEAR)
+def channels_last(b: Builder, node: Node) -> Value | None:
+    """The transposes on either side cancel those of the neighbouring layers."""
+    if node["channels_last"] or nodes.image_refusal(node):
+        return None
+    x, *parameters = node.inputs
+    x, attrs = b.permute(x, to_channels_last(x.rank)), node.attrs | {"channels_last": True}
+    if node.op is ops.CONV and _is_pointwise(node):
+        result = b.linear(x, b.reshape(parameters[0], parameters[0].shape[:2]), *parameters[1:])
+    elif x.rank == 3:
+        height = {"stride": 1, "dilation": 1, "pads": (0, 0), "extra": 0}
+        attrs |= {name: (value, *attrs[name]) for name, value in height.items() if name in attrs}
+        result = b.squeeze(
+            b.build(node.op, b.unsqueeze(x, 1), b.unsqueeze(parameters[0], 2), *parameters[1:], **attrs), 1
+        )
+    else:
+        result = b.build(node.op, x, *parameters, **attrs)
+    return b.permute(result, to_channels_first(x.rank))
+
+
+def _is_pointwise(conv: Node) -> bool:
+    is_plain = conv["groups"] == 1 and not any(map(sum, conv["pads"]))
+    return is_plain and {*conv.inputs[1].shape[2:], *conv["stride"]} == {1}
+
+
+@_rule(ops.SILU)
+def silu(b: Builder, node: Node) -> Value:
+    return b.mul(node.inputs[0], b.elementwise("sigmoid", node.inputs[0]))
+
+
+@_rule(ops.GELU)
+def tanh_gelu(b: Builder, node: Node) -> Value | None:
+    """(1 + tanh(y)) / 2 is sigmoid(2 * y)."""
+    if node["approximate"] == "none":
+        return None
+    [x], scale = node.inputs, 2 * math.sqrt(2 / math.pi)
+    return b.mul(x, b.elementwise("sigmoid", b.mul(b.add(b.mul(b.mul(x, x), 0.044715 * scale), scale), x)))
+
+
+@_rule(BY_NAME["reciprocal"])
+def reciprocal(b: Builder, node: Node) -> Value:
+    return b.div(1, node.inputs[0])
+
+
+@_rule(ops.SOFTMAX)
+def softmax_on_last_axis(b: Builder, node: Node) -> Value | None:
+    [x], axis = node.inputs, node["axis"]
+    return None if axis == x.rank - 1 else b.transpose(b.softmax(b.transpose(x, axis, -1), -1), axis, -1)
+
+
+@_rule(ops.CONCAT)
+def concat_by_fives(b: Builder, node: Node) -> Value | None:
+    parts, most = node.inputs, schema.MAX_CONCAT
+    if len(parts) <= most:
+        return None
+    return b.concat([b.concat(parts[at : at + most], node["axis"]) for at in range(0, len(parts), most)], node["axis"])
+
+
+@_rule(ops.MEAN, ops.SUM)
+def reduce_by_pooling(b: Builder, node: Node) -> Value | None:
+    """XNNPACK reduces only by averaging the two axes before the last, or by a product with a constant."""
+    [x], first, last = node.inputs, node["axes"][0], node["axes"][-1]
+    if any(axis not in node["axes"] and x.shape[axis] != 1 for axis in range(first, last)):
+        return None
+    count, inner = product(x.shape[first : last + 1]), product(x.shape[last + 1 :])
+    if lower(count) < 1 or (node.op is ops.MEAN and nodes.is_pooled(node)) or first + 3 > schema.MAX_RANK:
+        return None
+    if inner == 1 and isinstance(count, int) and count <= _WIDEST_DOT:
+        weights = b.constant(torch.full((1, count), 1 / count if node.op is ops.MEAN else 1.0, dtype=torch.float32))
+        return b.respell(b.linear(b.respell(x, (*x.shape[:first], count)), weights), node.output.shape)
+    mean = b.reduce(ops.MEAN, b.respell(x, (*x.shape[:first], 1, count, inner)), [-2])
+    return b.respell(mean if node.op is ops.MEAN else b.mul(mean, count), node.output.shape)

@@ -1,0 +1,270 @@
+"""Which nodes XNNPACK can take, and how each is written."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ptec import ops
+from ptec.backends.xnnpack import schema
+from ptec.backends.xnnpack.blob import DATATYPES, Blob
+from ptec.dtypes import DType
+from ptec.ir import Node, Op, Value
+from ptec.ops import Weight
+from ptec.ops.elementwise import BY_NAME
+from ptec.shapes import lower, same, upper
+
+# The name of a node in the schema, and its fields but for the output.
+Encoded = tuple[str, dict[str, Any]]
+
+
+class _Kind(NamedTuple):
+    encode: Callable[[Blob, Node], Encoded]
+    refusal: Callable[[Node], str | None]
+    clamps: bool  # It can clamp its own result.
+
+
+_KINDS: dict[Op, _Kind] = {}
+
+
+def _encodes(*roots: Op, unless: Callable[[Node], str | None] = lambda _: None, clamps: bool = False) -> Any:
+    def register(encode: Callable[[Blob, Node], Encoded]) -> None:
+        _KINDS.update(dict.fromkeys(roots, _Kind(encode, unless, clamps)))
+
+    return register
+
+
+def tensor_refusal(node: Node) -> str | None:
+    for value in (*node.inputs, *node.outputs):
+        if value.dtype is not DType.float32 and not (node.op is ops.CAST and value.dtype in DATATYPES):
+            return f"XNNPACK does not compute in {value.dtype}"
+        if value.rank > schema.MAX_RANK:
+            return f"XNNPACK takes at most {schema.MAX_RANK} axes"
+        if 0 in value.shape:
+            return "it works on an empty tensor"
+    return None
+
+
+def refusal(node: Node) -> str | None:
+    """Why XNNPACK cannot take the node, or None if it can."""
+    if node.op not in _KINDS:
+        return "XNNPACK has no such operation"
+    return tensor_refusal(node) or _KINDS[node.op].refusal(node)
+
+
+def encode(blob: Blob, nodes: list[Node]) -> None:
+    members, fused = set(nodes), set()
+    for node in nodes:
+        if node in fused:
+            continue
+        kind, fields = _KINDS[node.op].encode(blob, node)
+        last, user = node, node.output.only_user
+        if _KINDS[node.op].clamps and user in members and user and user.op is ops.CLAMP:
+            fused.add(last := user)
+        blob.add(kind, _limits(last) if last.op is ops.CLAMP else None, **fields, output=blob.result(last.output))
+
+
+def _limits(clamp: Node) -> tuple[float, float]:
+    lo, hi = clamp["lo"], clamp["hi"]
+    return tuple(torch.tensor([-math.inf if lo is None else lo, math.inf if hi is None else hi]).float().tolist())
+
+
+_UNARY = {
+    "abs": "Abs", "neg": "Negate", "floor": "Floor", "ceil": "Ceiling", "sqrt": "SquareRoot", "exp": "Exp",
+    "rsqrt": "ReciprocalSquareRoot", "log": "Log", "sigmoid": "Sigmoid", "tanh": "Tanh", "gelu": "Gelu",
+    "hardswish": "Hardswish", "clamp": "Clamp", "cast": "Convert", "leaky_relu": "LeakyReLU", "elu": "ELU",
+}  # fmt: skip
+_ARITHMETIC = {"add": "Add", "sub": "Subtract", "mul": "Multiply", "div": "Div"}
+_BINARY = _ARITHMETIC | {"minimum": "Minimum", "maximum": "Maximum"}
+
+
+def _unary_refusal(node: Node) -> str | None:
+    if node.op is ops.ELU and not 0 < node["alpha"] < math.inf:
+        return "XNNPACK's ELU needs a positive alpha"
+    if node.op is ops.CLAMP and _limits(node)[0] >= _limits(node)[1]:
+        return "XNNPACK cannot clamp to a single value"
+    return None
+
+
+@_encodes(*map(BY_NAME.__getitem__, _UNARY), unless=_unary_refusal)
+def _unary(blob: Blob, node: Node) -> Encoded:
+    parameters = node.attrs if node.op in (ops.LEAKY_RELU, ops.ELU) else {}
+    return _UNARY[node.op.name], {"input": blob.operand(node.inputs[0]), **parameters}
+
+
+def _binary(blob: Blob, node: Node) -> Encoded:
+    x, y = map(blob.operand, node.inputs)
+    return _BINARY[node.op.name], {"input": x, "other": y}
+
+
+for _name in _BINARY:
+    _encodes(BY_NAME[_name], clamps=_name in _ARITHMETIC)(_binary)
+
+
+@_encodes(ops.SOFTMAX, unless=lambda n: None if n["axis"] == n.output.rank - 1 else "it is not along the last axis")
+def _softmax(blob: Blob, node: Node) -> Encoded:
+    return "Softmax", {"input": blob.operand(node.inputs[0])}
+
+
+def _mean_refusal(node: Node) -> str | None:
+    if any(lower(node.inputs[0].shape[axis]) < 1 for axis in node["axes"]):
+        return "it may be a mean of nothing"
+    return None if is_pooled(node) else "it is over other axes"
+
+
+def is_pooled(mean: Node) -> bool:
+    """Whether the mean is over just the two axes before the last."""
+    shape = mean.inputs[0].shape
+    pooled = {len(shape) - 3, len(shape) - 2}
+    return len(shape) >= 3 and set(mean["axes"]) == {axis for axis in pooled if shape[axis] != 1}
+
+
+@_encodes(ops.MEAN, unless=_mean_refusal)
+def _mean(blob: Blob, node: Node) -> Encoded:
+    return "GlobalAvgPooling2d", {"input": blob.operand(node.inputs[0]), "flags": schema.KEEP_DIMS}
+
+
+def _reshape_refusal(node: Node) -> str | None:
+    return "XNNPACK can infer only one size" if sum(not isinstance(dim, int) for dim in node["shape"]) > 1 else None
+
+
+@_encodes(ops.RESHAPE, unless=_reshape_refusal)
+def _reshape(blob: Blob, node: Node) -> Encoded:
+    shape = [dim if isinstance(dim, int) else 0 for dim in node["shape"]]
+    return "StaticReshape", {"rank": len(shape), "shape": shape, "input": blob.operand(node.inputs[0])}
+
+
+@_encodes(ops.PERMUTE)
+def _permute(blob: Blob, node: Node) -> Encoded:
+    return "StaticTranspose", {"rank": node.output.rank, "order": node["order"], "input": blob.operand(node.inputs[0])}
+
+
+def _slice_refusal(node: Node) -> str | None:
+    start, length = node["start"], node["length"]
+    if node["step"] != 1:
+        return "XNNPACK cannot slice with a step"
+    if not isinstance(start, int) or not (
+        isinstance(length, int) or same(start + length, node.inputs[0].shape[node["axis"]])
+    ):
+        return "its window is known only at run time"
+    return None
+
+
+@_encodes(ops.SLICE, unless=_slice_refusal)
+def _slice(blob: Blob, node: Node) -> Encoded:
+    # Sizes are bounds, which XNNPACK clamps to what there is.
+    offsets = ops.with_dim((0,) * node.output.rank, node["axis"], node["start"])
+    fields = {"rank": node.output.rank, "offsets": offsets, "sizes": node.output.type.bounds}
+    return "StaticSlice", fields | {"input": blob.operand(node.inputs[0])}
+
+
+def _pad_refusal(node: Node) -> str | None:
+    if not all(isinstance(n, int) for pair in node["pads"] for n in pair) or not isinstance(node["value"], int | float):
+        return "its padding is known only at run time"
+    return "it may pad an empty tensor" if lower(node.inputs[0].numel) < 1 and _pads_all_empty(node) else None
+
+
+def _pads_all_empty(node: Node) -> bool:
+    return any(lower(dim) < 1 and pair != (0, 0) for dim, pair in zip(node.inputs[0].shape, node["pads"], strict=True))
+
+
+@_encodes(ops.PAD, unless=_pad_refusal)
+def _pad(blob: Blob, node: Node) -> Encoded:
+    before, after = zip(*node["pads"], strict=True)
+    fields = {"before": before, "after": after, "value": float(torch.tensor(float(node["value"])))}
+    return "StaticConstantPad", fields | {"input": blob.operand(node.inputs[0])}
+
+
+@_encodes(ops.CONCAT)
+def _concat(blob: Blob, node: Node) -> Encoded:
+    inputs = {f"input{index}": blob.operand(x) for index, x in enumerate(node.inputs)}
+    return f"Concatenate{len(inputs)}", {"axis": node["axis"], **inputs}
+
+
+@_encodes(ops.MATMUL)
+def _matmul(blob: Blob, node: Node) -> Encoded:
+    x, y = map(blob.operand, node.inputs)
+    return "BatchMatrixMultiply", {"input": x, "other": y, "flags": schema.TRANSPOSE_B * node["transpose_b"]}
+
+
+def _parameters(blob: Blob, node: Node, weight: Value, use: object) -> dict[str, int]:
+    x, _, *bias = node.inputs
+    if all(part.is_constant for part in (weight, *bias)):
+        ids = [blob.packed(part, use) for part in (weight, *bias)]
+    else:
+        ids = [blob.operand(part) for part in (weight, *bias)]
+    return {"input": blob.operand(x), "filter": ids[0], "bias": ids[1] if bias else schema.NO_ID}
+
+
+@_encodes(ops.LINEAR, clamps=True)
+def _linear(blob: Blob, node: Node) -> Encoded:
+    return "FullyConnected", _parameters(blob, node, node.inputs[1], "linear")
+
+
+def image_refusal(node: Node) -> str | None:
+    """Why a convolution, pooling or resizing cannot be delegated, whatever its layout."""
+    x, *parameters = node.inputs
+    if not all(part.is_constant for part in parameters):
+        return "its weights are known only at run time"
+    if not isinstance(x.shape[-1 if node["channels_last"] else 1], int):
+        return "its number of channels is known only at run time"
+    if node.op in (ops.MAX_POOL, ops.AVG_POOL) and node["window"] == (1, 1):
+        return "XNNPACK cannot pool single elements"
+    if node.op is ops.MAX_POOL and any(s > w for s, w in zip(node["stride"], node["window"], strict=True)):
+        return "its stride is longer than its window"
+    if node.op is ops.MAX_POOL and node["dilation"] != (1, 1) and any(map(sum, node["pads"])):
+        return "XNNPACK pads a dilated window with the nearest element"
+    return None
+
+
+def _layout_refusal(node: Node) -> str | None:
+    return image_refusal(node) or (None if node["channels_last"] else "its channels are not last")
+
+
+def _geometry(node: Node, window: tuple[Any, ...]) -> dict[str, int]:
+    (top, bottom), (left, right) = node["pads"]
+    names = "height", "width", "stride_height", "stride_width", "dilation_height", "dilation_width"
+    sizes = dict(zip(names, (*window, *node["stride"], *node["dilation"]), strict=True))
+    return {"top": top, "right": right, "bottom": bottom, "left": left, **sizes}
+
+
+def _arranged(weight: Value, shape: tuple[Any, ...], arrange: Callable[[torch.Tensor], torch.Tensor]) -> Value:
+    type = weight.type._replace(shape=shape)
+    return Value(type, weight=Weight(type, arrange, [weight.weight]))
+
+
+@_encodes(ops.CONV, ops.CONV_TRANSPOSE, unless=_layout_refusal, clamps=True)
+def _conv(blob: Blob, node: Node) -> Encoded:
+    weight, groups = node.inputs[1], node["groups"]
+    inputs, outputs, window = upper(node.inputs[0].shape[3]) // groups, node.output.shape[3], weight.shape[2:]
+    fields = _geometry(node, window) | {"group_inputs": inputs, "group_outputs": outputs // groups, "groups": groups}
+    if node.op is ops.CONV_TRANSPOSE:
+        kind = "ConvTranspose2d"
+        fields |= dict(zip(("extra_height", "extra_width"), node["extra"], strict=True))
+        filter = _arranged(
+            weight,
+            (outputs, *window, inputs),
+            lambda w: w.unflatten(0, (groups, -1)).permute(0, 2, 3, 4, 1).flatten(0, 1),
+        )
+    elif groups > 1 and inputs == 1:
+        kind, filter = "DepthwiseConv2d", _arranged(weight, (1, *window, outputs), lambda w: w.permute(1, 2, 3, 0))
+    else:
+        kind, filter = "Conv2d", _arranged(weight, (outputs, *window, inputs), lambda w: w.permute(0, 2, 3, 1))
+    return kind, fields | _parameters(blob, node, filter, (kind, fields))
+
+
+@_encodes(ops.MAX_POOL, ops.AVG_POOL, unless=_layout_refusal, clamps=True)
+def _pool(blob: Blob, node: Node) -> Encoded:
+    kind = "MaxPooling2d" if node.op is ops.MAX_POOL else "AvgPooling2d"
+    return kind, _geometry(node, node["window"]) | {"input": blob.operand(node.inputs[0])}
+
+
+@_encodes(ops.RESIZE_BILINEAR, unless=_layout_refusal)
+def _resize(blob: Blob, node: Node) -> Encoded:
+    fields = {
+        "height": node["size"][0],
+        "width": node["size"][1],
+        "flags": schema.ALIGN_CORNERS * node["align_corners"],
+    }
+    return "StaticResizeBilinear2D", fields | {"input": blob.operand(node.inputs[0])}

@@ -1,0 +1,32 @@
+"""Emitting all methods of a program."""
+
+from ptec.emit import arenas
+from ptec.emit.method import MethodAssembler
+from ptec.emit.options import EmitOptions
+from ptec.ir import Function, TensorType, Value
+from ptec.pte.model import Executable
+from ptec.pte.notes import MethodNotes
+from ptec.target import Target
+
+
+def _signature(function: Function) -> tuple[list[str], list[str]]:
+    inputs = [
+        f"{entry.name}: {TensorType(entry.value.dtype, entry.shape) if isinstance(entry.value, Value) else entry.value!r}"
+        for entry in function.inputs
+    ]
+    results = function.body.results
+    return inputs, [repr(out.literal if out.index is None else results[out.index].type) for out in function.outputs]
+
+
+def emit(functions: list[Function], target: Target, options: EmitOptions) -> tuple[Executable, dict[str, MethodNotes]]:
+    assemblers = [MethodAssembler(function, target, options) for function in functions]
+    for assembler in assemblers:
+        assembler.run()
+    states, state_size = arenas.state_offsets(assemblers, options.alignment)
+    executable, notes = Executable([]), {}
+    for assembler in assemblers:
+        notes[assembler.method.name] = own = MethodNotes(*_signature(assembler.function), origins=assembler.origins)
+        arenas.plan(assembler, states if assembler.states else {}, state_size, own)
+        executable.methods.append(assembler.method)
+        executable.named_data |= assembler.named_data
+    return executable, notes

@@ -1,0 +1,143 @@
+"""Getting an ExportedProgram: from a module, or from a `.pt2` file."""
+
+import io
+import logging
+import os
+import sys
+import traceback
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from pathlib import Path, PurePath
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+
+from ptec import files
+from ptec.errors import BadFileError, ExportError, PtecWarning, ShapeError
+from ptec.frontend.origins import is_users
+from ptec.frontend.recurrent_patch import whole_recurrent_layers
+
+_MODE_SENSITIVE = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._NormBase, torch.nn.RNNBase)
+
+
+def _warn_if_training(model: torch.nn.Module) -> None:
+    training = [module for module in model.modules() if module.training]
+    if any(isinstance(m, _MODE_SENSITIVE) or next(m.parameters(recurse=False), None) is not None for m in training):
+        message = "The model is in training mode, so dropout and batch normalization act as in training. Call .eval()."
+        warnings.warn(message, PtecWarning, stacklevel=3)
+
+
+def _users_line(frames: traceback.StackSummary) -> str:
+    """The innermost line of the model, or else of the layer of PyTorch's that it called."""
+    inside = [f for f in frames[next((i for i, f in enumerate(frames) if f.name == "forward"), len(frames)) :]]
+    layers = [f for f in inside if is_users(f.filename)] or [f for f in inside if "nn" in PurePath(f.filename).parts]
+    return f"{PurePath(layers[-1].filename).name}:{layers[-1].lineno} ({layers[-1].line})" if layers else ""
+
+
+@contextmanager
+def _watching_sizes(lines: dict[str, str]) -> Iterator[None]:
+    """Notes the line of the model at which each size is fixed or limited, since PyTorch's error does not."""
+    original = ShapeEnv._log_guard
+
+    def log_guard(env: ShapeEnv, prefix: str, guard: Any, *args: Any, **kwargs: Any) -> None:
+        frame: FrameType | None = sys._getframe()
+        stack = traceback.StackSummary.extract(traceback.walk_stack(frame), lookup_lines=False)
+        stack.reverse()
+        sources = {s: env.var_to_sources[s][0].name for s in guard.free_symbols if env.var_to_sources.get(s)}
+        names = {s: type(s)(env.source_name_to_debug_name.get(name, name)) for s, name in sources.items()}
+        if names and getattr(guard, "rel_op", "") != "!=" and (line := _users_line(stack)):
+            lines.setdefault(str(guard.xreplace(names)), line)
+        original(env, prefix, guard, *args, **kwargs)
+
+    with mock.patch.object(ShapeEnv, "_log_guard", log_guard):
+        yield
+
+
+def _explained(error: Exception, size_lines: dict[str, str]) -> ExportError | ShapeError:
+    summary = str(error).split("\n\n")[0].replace(' For more information, run with TORCH_LOGS="+dynamic".', "").strip()
+    if "Constraints violated" in summary or "dynamic" in summary.lower() and size_lines:
+        equalities = {guard: line for guard, line in size_lines.items() if guard.startswith("Eq(")} or size_lines
+        causes = [f"  {line} needs {guard}" for guard, line in list(equalities.items())[:8]]
+        return ShapeError("\n".join(["A size that was declared dynamic cannot stay so:", *causes, summary]))
+    line = _users_line(traceback.extract_tb(error.__traceback__))
+    advice = ""
+    if isinstance(error, GuardOnDataDependentSymNode):
+        advice = "\nPython code depends on a tensor's values. Use torch.cond, or state the fact with torch._check."
+    place = f" at {line}" if line else ""
+    return ExportError(f"PyTorch cannot export the model{place}: {type(error).__name__}: {summary}{advice}")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """PyTorch prints whole graphs and tracebacks on the way to errors that we report ourselves."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+@contextmanager
+def _unchanged(model: torch.nn.Module) -> Iterator[None]:
+    """Tracing runs in-place operators on tensors that are plain attributes, for real."""
+    attributes = [x for m in model.modules() for x in vars(m).values() if type(x) is torch.Tensor and not x.is_meta]
+    saved = [(x, x._version, x.clone()) for x in attributes if not x.is_inference()]
+    try:
+        yield
+    finally:
+        for tensor, version, copy in saved:
+            if tensor._version != version:
+                tensor.detach().copy_(copy)
+
+
+def export(
+    model: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+) -> ExportedProgram:
+    """Captures `model` as `torch.export.export` does, keeping the length and batch of recurrent layers dynamic."""
+    if not isinstance(model, torch.nn.Module):
+        raise ExportError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if not isinstance(args, tuple | list):
+        raise ExportError(f"The example arguments must be a tuple, such as (x,), not {type(args).__name__}.")
+    _warn_if_training(model)
+    size_lines: dict[str, str] = {}
+    errors: list[Exception] = []
+    with ExitStack() as stack:
+        for context in (whole_recurrent_layers(), _watching_sizes(size_lines), _quiet(), _unchanged(model)):
+            stack.enter_context(context)
+        # Strict mode follows more code that depends on data, but is slower and rejects more Python.
+        for strict in (False, True):
+            try:
+                return torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
+            except Exception as error:  # The model's own code runs here, and may raise anything.
+                errors.append(error)
+                if not isinstance(error, GuardOnDataDependentSymNode):
+                    break
+    raise _explained(errors[0], size_lines) from errors[0]
+
+
+def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
+    """Reads what `torch.export.save` wrote. That may unpickle, so the file must be trusted."""
+    path = Path(path)
+    if not zipfile.is_zipfile(path):
+        raise BadFileError(f"{path} is not a whole .pt2 file: it is {files.describe(path)}. Use torch.export.save.")
+    try:
+        with _quiet(), warnings.catch_warnings(), path.open("rb") as file:
+            warnings.simplefilter("ignore")
+            return torch.export.load(file)
+    except Exception as error:  # The loader raises every kind of error on a damaged archive.
+        raise BadFileError(
+            f"{path} cannot be loaded as an exported program: it is {files.describe(path)}. Write it with "
+            f"torch.export.save, in torch {torch.__version__} or older, and import its custom operators first."
+        ) from error

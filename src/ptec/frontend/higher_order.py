@@ -1,0 +1,122 @@
+"""Operators that hold graphs: branches, loops, and the wrappers of `no_grad` and `autocast`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import fx
+
+from ptec import shapes
+from ptec.dtypes import DType
+from ptec.errors import UnsupportedError
+from ptec.frontend.aliasing import Variable
+from ptec.frontend.tracing import leaves
+from ptec.ir import Block, Value
+from ptec.ops import Builder
+
+if TYPE_CHECKING:
+    from ptec.frontend.walker import Walker
+
+_SCALAR_TYPES = {bool: DType.bool, int: DType.int64, float: DType.float64}
+
+
+def _values(operands: Sequence[Any]) -> list[Any]:
+    return [x.read() if isinstance(x, Variable) else x for x in operands]
+
+
+def _boxed(b: Builder, x: Any) -> Value:
+    """Regions take and give tensors only, so a scalar travels as one."""
+    return x if isinstance(x, Value) else b.scalar(x, _SCALAR_TYPES[shapes.kind_of(x)])
+
+
+def _unboxed(b: Builder, values: Sequence[Value], like: Sequence[Any]) -> list[Any]:
+    return [x if isinstance(model, Value) else b.item(x) for x, model in zip(values, like, strict=True)]
+
+
+def _variables(values: Sequence[Any]) -> list[Any]:
+    return [Variable(x) if isinstance(x, Value) else x for x in values]
+
+
+def _run(walker: Walker, graph: fx.GraphModule, values: Sequence[Any]) -> list[Any]:
+    operands = _variables(values)
+    # What a region binds means nothing outside it.
+    known, walker.symbols.known = walker.symbols.known, dict(walker.symbols.known)
+    results = _values(leaves(walker.run(graph, operands)))
+    walker.symbols.known = known
+    if any(isinstance(operand, Variable) and operand.version for operand in operands):
+        raise UnsupportedError("its body changes a tensor from outside; return the new value instead")
+    return results
+
+
+def _carry(b: Builder, results: Sequence[Any], carried: Sequence[Value]) -> list[Value]:
+    return [b.conform(_boxed(b, x), model.shape) for x, model in zip(results, carried, strict=True)]
+
+
+def _cond(walker: Walker, predicate: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operands: Any) -> Any:
+    b, values, given = walker.b, _values(operands), []
+    condition = b.item(b.cast(predicate.read(), DType.bool)) if isinstance(predicate, Variable) else predicate
+
+    def side(graph: fx.GraphModule) -> list[Value]:
+        given[:] = _run(walker, graph, values)
+        return [_boxed(b, x) for x in given if x is not None]
+
+    merged = b.branch(condition, lambda: side(then), lambda: side(otherwise))
+    results = iter(_variables(_unboxed(b, merged, [x for x in given if x is not None])))
+    return [None if x is None else next(results) for x in given]
+
+
+def _while_loop(walker: Walker, test: fx.GraphModule, body: fx.GraphModule, carried: Any, others: Any) -> Any:
+    b, first, others = walker.b, _values(carried), _values(others)
+
+    def run(graph: fx.GraphModule, values: Sequence[Value]) -> list[Any]:
+        return _run(walker, graph, _unboxed(b, values, first) + others)
+
+    last = b.while_loop(
+        [_boxed(b, x) for x in first],
+        lambda *values: b.cast(_boxed(b, run(test, values)[0]), DType.bool),
+        lambda *values: _carry(b, run(body, values), values),
+    )
+    return _variables(_unboxed(b, last, first))
+
+
+def _scan(walker: Walker, body: fx.GraphModule, carried: Any, sequences: Any, others: Any) -> Any:
+    b, first, sequences, others = walker.b, _values(carried), _values(sequences), _values(others)
+    count = sequences[0].shape[0]
+
+    def step(rows: Sequence[Value], state: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        results = _run(walker, body, [*state, *rows, *others])
+        return _carry(b, results[: len(state)], state), results[len(state) :]
+
+    # The stacks must exist before the loop, so the body is imported once for its types alone.
+    with b.inside(trial := Block()):
+        row_types = [row.type for row in step([b.empty(x.shape[1:], x.dtype) for x in sequences], first)[1]]
+    if shapes.symbols_in(t.shape for t in row_types) & {symbol for node in trial.walk() for symbol in node.binds}:
+        raise UnsupportedError("its steps give rows whose sizes depend on data")
+    for node in trial:
+        node.erase()
+
+    def iteration(index: shapes.Dim, *values: Value) -> list[Value]:
+        state, rows = step([b.select(x, 0, index) for x in sequences], values[: len(first)])
+        stacks = zip(values[len(first) :], rows, strict=True)
+        return state + [b.write_slice(stack, b.unsqueeze(row, 0), 0, index) for stack, row in stacks]
+
+    return _variables(b.loop(count, first + [b.empty((count, *t.shape), t.dtype) for t in row_types], iteration))
+
+
+def _autocast(walker: Walker, _device: str, _dtype: Any, enabled: bool, _cache: Any, graph: Any, *operands: Any) -> Any:
+    if enabled:
+        raise UnsupportedError("autocast is on; convert the model with `.to(dtype)` instead")
+    return walker.run(graph, operands)
+
+
+HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+    "cond": _cond,
+    "while_loop": _while_loop,
+    "scan": _scan,
+    "map_impl": lambda walker, body, sequences, others: _scan(walker, body, (), sequences, others),
+    "wrap_with_set_grad_enabled": lambda walker, _enabled, graph, *operands: walker.run(graph, operands),
+    "wrap_with_autocast": _autocast,
+    "invoke_subgraph": lambda walker, graph, _identifier, *operands: walker.run(graph, operands),
+    "hints_wrapper": lambda walker, graph, operands, _kwargs, hints: walker.run(graph, operands),
+}

@@ -1,0 +1,31 @@
+"""Which module and line of the user's model a traced node comes from."""
+
+import re
+from functools import lru_cache
+from pathlib import PurePath
+
+import torch
+
+from ptec.pte.notes import Origin
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)[^\n]*(?:\n    ([^\n]*))?')
+_LIBRARY = re.compile(r"[/\\](torch|ptec)[/\\](?!tests)|^<")
+
+
+def is_users(filename: str) -> bool:
+    return not _LIBRARY.search(filename)
+
+
+@lru_cache(maxsize=4096)
+def _line(stack_trace: str) -> tuple[str, str]:
+    frames = _FRAME.findall(stack_trace)
+    if not frames:
+        return "", ""
+    filename, number, code = ([frame for frame in frames if is_users(frame[0])] or frames)[-1]
+    return f"{PurePath(filename).name}:{number}", code.strip()
+
+
+def origin_of(node: torch.fx.Node) -> Origin:
+    modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    module = modules[-1] if modules and not modules[-1].startswith("_empty") else ""
+    return Origin(module, *_line(node.meta.get("stack_trace") or ""))

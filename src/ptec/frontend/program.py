@@ -1,0 +1,168 @@
+"""An ExportedProgram as a function of the IR: its inputs, weights, state and outputs."""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
+from torch.utils import _pytree as pytree
+
+from ptec.errors import ShapeError, UnsupportedError
+from ptec.frontend import rules as _rules  # noqa: F401 (importing registers them)
+from ptec.frontend.aliasing import Variable
+from ptec.frontend.assumptions import guard_assumptions
+from ptec.frontend.dims import Bounds, declare_dims
+from ptec.frontend.importer import Importer
+from ptec.frontend.symbolic import SYMBOLIC, Symbols
+from ptec.frontend.walker import Walker, inline
+from ptec.ir import Function, Input, Output, State, TensorType, Value
+from ptec.ops import Weight, inverse
+from ptec.ops.refusals import Refusals
+from ptec.target import Target
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    if tensor.ndim != 4:
+        return False
+    size, stride = ([n if isinstance(n, int) else n.node.hint for n in ns] for ns in (tensor.shape, tensor.stride()))
+    example = torch.empty_strided(size, stride, device="meta")
+    return example.is_contiguous(memory_format=torch.channels_last) and not example.is_contiguous()
+
+
+def _tree_text(spec: Any) -> str:
+    try:
+        return pytree.treespec_dumps(spec)
+    except (NotImplementedError, TypeError):  # A container without a registered name. The runtime never reads this.
+        return ""
+
+
+class _ProgramImport:
+    def __init__(self, program: ExportedProgram, name: str, target: Target, shared_state: frozenset[str]) -> None:
+        self.program, self.shared_state = program, shared_state
+        self.function = Function(name)
+        self.b = Importer(self.function, target, inline)
+        self.symbols = Symbols(program.range_constraints)
+        self.arguments: dict[Variable, Input] = {}
+        # By the place of a stored tensor in memory, so that tied weights are one variable.
+        self.stored: dict[Any, tuple[str, Variable, Value]] = {}
+
+    def run(self, bounds: Bounds, refusals: Refusals) -> Function:
+        signature, function = self.program.graph_signature, self.function
+        fakes = [node.meta.get("val") for node in self.program.graph.find_nodes(op="placeholder")]
+        pairs = list(zip(signature.input_specs, fakes, strict=True))
+        given = {s.arg.name: fake for s, fake in pairs if s.kind is InputKind.USER_INPUT}
+        declare_dims({name: x for name, x in given.items() if isinstance(x, torch.Tensor)}, self.symbols, bounds)
+        operands = [self._input(s, fake) if s.kind is InputKind.USER_INPUT else self._stored(s) for s, fake in pairs]
+        guard_assumptions(self.b, self.program, function.inputs)
+        module = self.program.graph_module
+        results = Walker(self.b, self.symbols, module, refusals).run(module, operands)
+        by_name = {s.target or s.arg.name: x for s, x in zip(signature.input_specs, operands, strict=True)}
+        self._finish(list(zip(signature.output_specs, results, strict=True)), by_name)
+        function.input_tree, function.output_tree = map(_tree_text, self.program.call_spec)
+        return function
+
+    def _input(self, spec: InputSpec, fake: Any) -> Any:
+        name = spec.arg.name
+        if isinstance(fake, SYMBOLIC):
+            raise ShapeError(f"The input {name!r} is a dynamic number, but the runtime accepts only the value that a "
+                             "number was exported with. Pass it as a tensor, and call .item() on that.")  # fmt: skip
+        if not isinstance(fake, torch.Tensor):
+            literal = spec.arg.value if isinstance(spec.arg, ConstantArgument) else fake
+            self.function.inputs.append(Input(name, literal))
+            return literal
+        if fake.is_complex() or fake.layout is not torch.strided:
+            raise UnsupportedError(f"The input {name!r} is complex or sparse. Pass it as dense, real tensors.")
+        dtype, shape = self.symbols.type_of(fake)
+        order = _CHANNELS_LAST if _is_channels_last(fake) else None
+        value = Value(TensorType(dtype, tuple(shape[axis] for axis in order) if order else shape))
+        self.function.body.parameters.append(value)
+        self.function.inputs.append(entry := Input(name, value, order))
+        variable = Variable(self.b.permute(value, inverse(order)) if order else value)
+        self.arguments[variable] = entry
+        return variable
+
+    def _stored(self, spec: InputSpec) -> Variable:
+        name = spec.target or spec.arg.name
+        tensor = self.program.state_dict.get(name, self.program.constants.get(name))
+        if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout is not torch.strided:
+            raise UnsupportedError(f"{name} is not a dense tensor with data, so it cannot be stored in the file.")
+        storage = tensor.untyped_storage()._cdata
+        place = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        if place not in self.stored:
+            value = self.b.constant(tensor, name)
+            if name in self.shared_state:
+                value = self._state(name, value)
+            self.stored[place] = name, Variable(value), value
+        return self.stored[place][1]
+
+    def _state(self, name: str, constant: Value) -> Value:
+        # Copied, because the caller may well run the module before saving.
+        initial = Weight.of(constant.weight.tensor().clone())
+        parameter = Value(constant.type)
+        self.function.body.parameters.append(parameter)
+        self.function.states[parameter] = State(name, constant.type, initial)
+        return parameter
+
+    def _finish(self, outputs: list[tuple[Any, Any]], by_name: dict[str, Any]) -> None:
+        function, results = self.function, []
+        # A functionalized program returns the new values of what it mutates.
+        for variable, value in [(by_name[s.target], x.read()) for s, x in outputs if s.kind.name.endswith("MUTATION")]:
+            variable.write(self.b, value)
+        for spec, result in outputs:
+            if spec.kind is OutputKind.USER_OUTPUT and isinstance(result, Variable):
+                function.outputs.append(Output(len(results)))
+                results.append(result.read())
+            elif spec.kind is OutputKind.USER_OUTPUT:
+                function.outputs.append(Output(None, result))
+        for variable, entry in self.arguments.items():
+            if variable.version and isinstance(entry.value, Value):
+                function.updates[entry.value] = len(results)
+                results.append(self.b.permute(variable.read(), entry.dim_order or range(entry.value.rank)))
+        for place, (name, variable, value) in self.stored.items():
+            if variable.version:
+                self._refuse_overlap(place, name)
+                function.updates[value if value in function.states else self._state(name, value)] = len(results)
+                results.append(variable.read())
+        function.body.end.set_inputs(results)
+        function.body.end.attrs["scalars"] = tuple(output.literal for output in function.outputs)
+
+    def _refuse_overlap(self, place: tuple[Any, ...], name: str) -> None:
+        def extent(place: tuple[Any, ...]) -> range:
+            _, offset, shape, strides, dtype = place
+            last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            return range(offset * dtype.itemsize, (last + 1) * dtype.itemsize)
+
+        for other, (other_name, *_) in self.stored.items():
+            a, b = (extent(place), extent(other)) if other != place and other[0] == place[0] else (range(0), range(0))
+            if max(a.start, b.start) < min(a.stop, b.stop):
+                raise UnsupportedError(f"The model changes {name}, which shares memory with {other_name}. "
+                                       "Give each its own with .clone().")  # fmt: skip
+
+
+def import_program(programs: dict[str, ExportedProgram], target: Target, bounds: dict[str, Bounds]) -> list[Function]:
+    """One function for each method. What any of them changes is state in all."""
+    state = frozenset(name for program in programs.values() for name in _written(program))
+    while True:
+        refusals = Refusals()
+        functions = [
+            _ProgramImport(program, name, target, state).run(bounds.get(name, {}), refusals)
+            for name, program in programs.items()
+        ]
+        refusals.raise_any()
+        found = frozenset(s.name for function in functions for s in function.states.values())
+        if found <= state:
+            return functions
+        state |= found  # These were taken for constants, and folded.
+
+
+def _written(program: ExportedProgram) -> set[str]:
+    """The stored tensors that are plainly written. Writes through views are found by importing."""
+    targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target}
+    names = {spec.target for spec in program.graph_signature.output_specs if spec.kind is OutputKind.BUFFER_MUTATION}
+    for node in program.graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if schema and node.args and schema.arguments[0].is_write and torch.Tag.inplace_view not in node.target.tags:
+            names.add(targets.get(getattr(node.args[0], "name", "")))
+    return {name for name in names if name}

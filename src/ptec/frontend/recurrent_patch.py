@@ -1,0 +1,47 @@
+"""Keeping recurrent layers whole, with symbolic length and batch, while PyTorch exports.
+
+Export finds the shapes of `aten.lstm` and its kin by unrolling them, which fixes the length. For as long as it
+runs, they are given a stand-in that has the right shapes and no loop. The graph records only the operator itself.
+This is the one place that touches PyTorch's private dispatch tables.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._decomp import global_decomposition_table
+from torch._subclasses.fake_tensor import is_fake
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def _stand_in(op: Any) -> Any:
+    def shapes_only(x: Tensor, state: Any, weights: list[Tensor], *options: Any) -> Any:
+        states = list(state) if isinstance(state, list | tuple) else [state]
+        if not any(map(is_fake, [x, *states, *weights])):
+            return op._op_dk(_COMPOSITE, x, state, weights, *options)
+        *_, bidirectional, batch_first = options
+        steps, batch = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
+        torch._check(batch == states[0].shape[1])
+        output = x.new_zeros(steps, batch, states[0].shape[2] * (1 + bidirectional))
+        return output.transpose(0, 1) if batch_first else output, *(x.new_zeros(s.shape) for s in states)
+
+    return shapes_only
+
+
+@contextmanager
+def whole_recurrent_layers() -> Iterator[None]:
+    aten = torch.ops.aten
+    layers = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+    with ExitStack() as stack:
+        for op in layers:
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(op.py_kernels, {_COMPOSITE: _stand_in(op)}))
+            op._dispatch_cache.clear()
+        stack.enter_context(
+            mock.patch.dict(global_decomposition_table["post_autograd"], {op: _stand_in(op) for op in layers})
+        )
+        yield

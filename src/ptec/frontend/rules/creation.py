@@ -1,0 +1,127 @@
+"""New tensors, conversions, and scalars read from tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ptec import shapes
+from ptec.dtypes import FLOATS, DType
+from ptec.frontend.importer import Importer, widened
+from ptec.frontend.registry import rule
+from ptec.ir import Value
+from ptec.ops import element_range
+from ptec.shapes import Dim, Expr, Scalar
+
+
+def _filler(name: str, constant: float | None) -> None:
+    def fill(b: Importer, sizes: Sequence[Dim], value: Any = constant, **_: Any) -> Value:
+        for size in sizes:
+            b.guard(shapes.less_equal(0, size), "a size is negative")
+        return b.full(sizes, value, b.exact_dtype)
+
+    rule(name, exact=True)(fill)
+    rule(f"{name}_like", exact=True)(lambda b, x, *value, **_: fill(b, x.shape, *value))
+    rule(f"new_{name}", exact=True)(lambda b, x, sizes, *value, **_: fill(b, sizes, *value))
+
+
+for _name, _constant in {"zeros": 0, "empty": 0, "ones": 1, "full": None}.items():
+    _filler(_name, _constant)
+
+
+@rule("empty_strided", "empty_permuted", exact=True)
+def empty_with_layout(b: Importer, sizes: Sequence[Dim], *_: Any, **__: Any) -> Value:
+    return b.full(sizes, 0, b.exact_dtype)
+
+
+@rule("fill", "zero", exact=True)
+def fill(b: Importer, x: Value, value: Value | Scalar = 0) -> Value:
+    return b.full(x.shape, value, x.dtype)
+
+
+@rule("copy", exact=True)
+def copy(b: Importer, x: Value, source: Value | Scalar, *_: Any) -> Value:
+    return b.full(x.shape, source, x.dtype)
+
+
+@rule("scalar_tensor", exact=True)
+def scalar_tensor(b: Importer, value: Scalar, **_: Any) -> Value:
+    return b.scalar(value, b.exact_dtype)
+
+
+@rule("arange")
+def arange(b: Importer, *limits: Any, **_: Any) -> Value:
+    start, end, step = (0, limits[0], 1) if len(limits) == 1 else (*limits, 1)[:3]
+    if float in map(shapes.kind_of, (start, end, step)):
+        length = shapes.apply("ceil", (end - start) / step)
+        steps = b.cast(b.arange(shapes.maximum(length, 0)), DType.float64)
+        return b.add(b.mul(steps, step), start)
+    length = -((start - end) // step)
+    b.guard(shapes.less_equal(0, length), "arange runs away from its end")
+    length = length if isinstance(length, Expr) else max(length, 0)
+    return b.arange(length, start) if step == 1 else b.add(b.mul(b.arange(length), step), start)
+
+
+@rule("to", "_to_copy", "type_as", "prims::convert_element_type", exact=True)
+def convert(b: Importer, x: Value, *_: Any, **__: Any) -> Value:
+    return b.cast(x, b.exact_dtype)
+
+
+@rule("sym_size.int", "size.int", exact=True)
+def size(b: Importer, x: Value, axis: int) -> Dim:
+    return x.shape[axis]
+
+
+@rule("sym_numel", "numel", exact=True)
+def numel(b: Importer, x: Value) -> Dim:
+    return x.numel
+
+
+@rule("item", "_local_scalar_dense", exact=True)
+def item(b: Importer, x: Value) -> Scalar:
+    return b.item(b.cast(x, widened(x.dtype)), *element_range(x))
+
+
+@rule("is_nonzero", exact=True)
+def is_nonzero(b: Importer, x: Value) -> Scalar:
+    return b.item(b.cast(x, DType.bool))
+
+
+@rule("_assert_tensor_metadata", "_print", exact=True)
+def ignored(b: Importer, *_: Any, **__: Any) -> None:
+    """Types are fixed in the file, and a device has nowhere to print."""
+
+
+@rule("sym_constrain_range", "sym_constrain_range_for_size", exact=True)
+def constrain_range(b: Importer, value: Dim, *, min: int | None, max: int | None) -> None:
+    lo, hi = -math.inf if min is None else min, math.inf if max is None else max
+    checks = [shapes.less_equal(*pair) for pair in ((lo, value), (value, hi)) if not any(map(_is_infinite, pair))]
+    b.guard(shapes.all_of(*checks), f"the model checks that a value is between {lo} and {hi}")
+
+
+def _is_infinite(value: Scalar) -> bool:
+    return isinstance(value, float) and math.isinf(value)
+
+
+@rule("_assert_async", exact=True)
+def assert_tensor(b: Importer, x: Value, message: str = "an assertion of the model failed") -> None:
+    b.guard(b.item(b.cast(x, DType.bool)), message)  # type: ignore[arg-type]
+
+
+@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", exact=True)
+def dropout_off(b: Importer, x: Value, probability: float, train: bool) -> Any:
+    return NotImplemented if train and probability else x
+
+
+@rule("native_dropout", exact=True)
+def native_dropout(b: Importer, x: Value, probability: float, train: bool | None) -> tuple[Value, Value]:
+    if train is False or not probability:
+        return x, b.full(x.shape, True, DType.bool)
+    dtype = widened(x.dtype) if x.dtype in FLOATS else DType.float32
+    noise = b.call("rand.out", x.shape, type=x.type._replace(dtype=dtype))
+    kept = b.elementwise("ge", noise, probability)
+    return b.mul(b.mul(b.cast(x, dtype), b.cast(kept, dtype)), 1 / (1 - probability) if probability < 1 else 0), kept
+
+
+@rule("dropout", exact=True)
+def dropout_on(b: Importer, x: Value, probability: float, train: bool) -> Value:
+    return native_dropout(b, x, probability, train)[0]

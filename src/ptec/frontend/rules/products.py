@@ -1,0 +1,83 @@
+"""Matrix products and attention."""
+
+import math
+from typing import Any
+
+from ptec import ops, shapes
+from ptec.dtypes import DType
+from ptec.frontend.importer import Importer
+from ptec.frontend.registry import rule
+from ptec.ir import Value
+from ptec.ops.layers import MASKED
+
+
+@rule("matmul", "mm.default", "bmm.default", "mv", "dot")
+def matmul(b: Importer, x: Value, y: Value) -> Value:
+    result = b.matmul(b.with_rank(x, 2), b.unsqueeze(y, 1) if y.rank == 1 else y)
+    return b.squeeze(result, *[-2] * (x.rank == 1), *[-1] * (y.rank == 1))
+
+
+@rule("linear")
+def linear(b: Importer, x: Value, weight: Value, bias: Value | None) -> Value:
+    if weight.rank == 2 and (bias is None or bias.shape == weight.shape[:1]):
+        return b.linear(x, weight, bias)
+    result = matmul(b, x, b.transpose(weight, 0, -1))
+    return b.add(result, bias) if bias else result
+
+
+@rule("addmm.default", "baddbmm.default", "addmv")
+def add_product(b: Importer, addend: Value, x: Value, y: Value, *, beta: Any, alpha: Any) -> Value:
+    result = b.mul(matmul(b, x, y), alpha)
+    return result if beta == 0 else b.add(result, b.mul(addend, beta))
+
+
+def _as_heads(b: Importer, x: Value, batch: shapes.Shape) -> Value:
+    """[batch, heads, rows, width], with all axes before the heads folded into one, which stays 1 if they all are."""
+    if len(batch) < 2:
+        return b.unsqueeze(b.with_rank(x, 3), 1)
+    x = b.with_rank(x, len(batch) + 2)
+    if any(dim != 1 for dim in x.shape[:-3]):
+        x = b.expand(x, batch[:-1] + x.shape[-3:])
+    return b.reshape(x, (shapes.product(x.shape[:-3]), *x.shape[-3:]))
+
+
+def _causal_bias(b: Importer, rows: shapes.Dim, columns: shapes.Dim, dtype: DType) -> Value:
+    row, column = (b.cast(b.arange(size), dtype) for size in (rows, columns))
+    return b.mul(b.clamp(b.sub(column, b.unsqueeze(row, 1)), 0, 1), MASKED)
+
+
+def _bias_and_alive(b: Importer, mask: Value, dtype: DType) -> tuple[Value, Value]:
+    """The additive mask, and 0 for each row that has no key at all, where eager gives zeros rather than NaN.
+
+    Both depend on the mask alone, so layers that share a mask share them.
+    """
+    if mask.dtype is DType.bool:
+        return b.mul(b.sub(1, b.cast(mask, dtype)), MASKED), b.cast(b.reduce(ops.ANY, mask, [-1]), dtype)
+    mask = b.cast(mask, dtype)
+    alive = b.elementwise("ne", b.reduce(ops.AMAX, mask, [-1]), -math.inf)
+    floor = b.where(alive, b.scalar(-math.inf, dtype), 0)
+    return b.elementwise("maximum", mask, floor), b.cast(alive, dtype)
+
+
+@rule("scaled_dot_product_attention")
+def attention(
+    b: Importer, q: Value, k: Value, v: Value, mask: Value | None, dropout: float, causal: bool, **options: Any
+) -> Any:
+    scale, width = options["scale"], q.shape[-1]
+    if dropout or isinstance(scale, shapes.Expr) or (scale is None and not isinstance(width, int)):
+        return NotImplemented
+    if options["enable_gqa"] and q.rank == 3:
+        return b.squeeze(attention(b, *(b.with_rank(x, 4) for x in (q, k, v)), mask, dropout, causal, **options), 0)
+    batch = ops.broadcast_shape(*(x.shape[:-2] for x in ((q,) if options["enable_gqa"] else (q, k, v))))
+    result_shape = (*batch, q.shape[-2], v.shape[-1])
+    masks: tuple[Value, ...] = ()
+    if causal:
+        bias = _causal_bias(b, q.shape[-2], k.shape[-2], q.dtype)
+        if mask:
+            visible = b.elementwise("eq", bias, 0)
+            mask = b.where(visible, mask, False if mask.dtype is DType.bool else -math.inf)
+        masks = (b.with_rank(bias, 4),)
+    if mask:
+        masks = _bias_and_alive(b, _as_heads(b, mask, batch), q.dtype)
+    q, k, v = (_as_heads(b, x, batch) for x in (b.expand(q, batch + q.shape[-2:]), k, v))
+    return b.reshape(b.attention(q, k, v, masks, scale if scale is not None else width**-0.5), result_shape)

@@ -1,0 +1,50 @@
+"""Python's operators on sizes and other scalars, by the names they have in a traced graph."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ptec import shapes
+from ptec.errors import UnsupportedError
+from ptec.frontend.symbolic import power
+from ptec.shapes import Expr, apply
+
+
+def _logical(on_conditions: Callable[..., Any], on_integers: Callable[..., Any]) -> Callable[..., Any]:
+    def run(a: Any, b: Any) -> Any:
+        if shapes.kind_of(a) is bool and shapes.kind_of(b) is bool:
+            return on_conditions(a, b)
+        if isinstance(a, Expr) or isinstance(b, Expr):
+            raise UnsupportedError("the runtime has no bitwise operations on scalars; make them tensors first")
+        return on_integers(a, b)
+
+    return run
+
+
+def _round(a: Any, digits: int | None = None) -> Any:
+    return apply("round", a) if digits is None else apply("round", a * 10.0**digits) / 10.0**digits
+
+
+SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg")},
+    **{name: partial(apply, name) for name in ("floor", "ceil", "trunc", "lt", "le", "eq")},
+    **dict.fromkeys(("sym_min", "min"), shapes.minimum),
+    **dict.fromkeys(("sym_max", "max"), shapes.maximum),
+    **dict.fromkeys(("sym_float", "float"), shapes.to_float),
+    **dict.fromkeys(("sym_int", "int"), partial(apply, "trunc")),
+    **dict.fromkeys(("sym_not", "not_"), shapes.negate),
+    "pos": lambda a: a,
+    "abs": lambda a: shapes.maximum(a, -a),
+    "pow": power,
+    "round": _round,
+    "lshift": lambda a, b: a * power(2, b),
+    "rshift": lambda a, b: a // power(2, b),
+    "ne": lambda a, b: shapes.negate(shapes.equal(a, b)),
+    "gt": lambda a, b: shapes.less(b, a),
+    "ge": lambda a, b: shapes.less_equal(b, a),
+    "and_": _logical(shapes.all_of, operator.and_),
+    "or_": _logical(shapes.any_of, operator.or_),
+    "sym_ite": shapes.select,
+    "sym_sum": lambda *terms: sum(terms[0] if isinstance(terms[0], list | tuple) else terms),
+}

@@ -1,0 +1,138 @@
+"""PyTorch's symbolic scalars, converted from sympy once."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import sympy
+import torch
+
+from ptec import shapes
+from ptec.dtypes import DType
+from ptec.errors import UnsupportedError
+from ptec.ir import TensorType
+from ptec.ops import from_torch
+from ptec.shapes import Condition, Expr, Scalar, apply
+from ptec.shapes.algebra import terms_of
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def power(base: Scalar, exponent: Scalar) -> Any:
+    if not isinstance(base, Expr) and not isinstance(exponent, Expr):
+        return base**exponent
+    if isinstance(exponent, Expr) or exponent != int(exponent):
+        raise UnsupportedError(f"the runtime cannot compute the scalar {base} ** {exponent}; make it a tensor first")
+    result = shapes.product([base] * abs(int(exponent)))  # type: ignore[list-item]
+    return 1 / result if exponent < 0 else shapes.to_float(result) if isinstance(exponent, float) else result
+
+
+def _folding(op: str) -> Callable[..., Any]:
+    return lambda *operands: reduce(partial(apply, op), operands)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": _folding("add"),
+    "Mul": _folding("mul"),
+    "Min": _folding("min"),
+    "Max": _folding("max"),
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), power),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), partial(apply, "floordiv")),
+    **dict.fromkeys(("Mod", "PythonMod"), partial(apply, "mod")),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), partial(apply, "truediv")),
+    **dict.fromkeys(("FloorToInt", "floor"), partial(apply, "floor")),
+    **dict.fromkeys(("CeilToInt", "ceiling"), partial(apply, "ceil")),
+    "TruncToInt": partial(apply, "trunc"),
+    "RoundToInt": partial(apply, "round"),
+    "ToFloat": shapes.to_float,
+    "Abs": lambda a: shapes.maximum(a, -a),
+    "Identity": lambda a: a,
+    "Equality": shapes.equal,
+    "Unequality": lambda a, b: shapes.negate(shapes.equal(a, b)),
+    "LessThan": shapes.less_equal,
+    "StrictLessThan": shapes.less,
+    "GreaterThan": lambda a, b: shapes.less_equal(b, a),
+    "StrictGreaterThan": lambda a, b: shapes.less(b, a),
+    "And": shapes.all_of,
+    "Or": shapes.any_of,
+    "Not": shapes.negate,
+    "Where": shapes.select,
+    "ExprCondPair": lambda value, condition: (value, condition),
+    "Piecewise": lambda *cases: reduce(lambda rest, c: shapes.select(c[1], c[0], rest), cases[-2::-1], cases[-1][0]),
+}
+
+
+def range_of(interval: Any) -> tuple[Any, Any]:
+    """The ends of one of PyTorch's ValueRanges."""
+    lo, hi = (int(end) if isinstance(end, sympy.Integer) else None for end in (interval.lower, interval.upper))
+    return -math.inf if lo is None else lo, math.inf if hi is None or hi >= 2**62 else hi
+
+
+def holds_from_two(condition: Condition) -> bool:
+    """Whether `condition` follows from PyTorch's habit of tracing as if no size were 0 or 1."""
+    if not isinstance(condition, Expr):
+        return condition
+    if condition.op == "not" and condition.args[0].op == "eq" and any(a in (0, 1) for a in condition.args[0].args):
+        return True
+    larger = {s: shapes.symbol(s.text, 2, s.hi) for s in condition.symbols if 0 <= s.lo < 2 <= s.hi}
+    return shapes.substitute(condition, larger) is True
+
+
+class Symbols:
+    """What the symbols of one traced graph stand for, and what the graph says of their ranges."""
+
+    def __init__(self, ranges: dict[sympy.Expr, Any] | None = None) -> None:
+        self.known: dict[sympy.Basic, Any] = {}
+        self.ranges = ranges or {}
+        self.checks: list[sympy.Basic] = []
+
+    def convert(self, value: Any) -> Any:
+        """Raises UnsupportedError for a symbol that is not known yet."""
+        expr = value.node.expr if isinstance(value, SYMBOLIC) else value
+        if not isinstance(expr, sympy.Basic):
+            return expr
+        if expr not in self.known:
+            self.known[expr] = self._convert(expr)
+        return self.known[expr]
+
+    def _convert(self, expr: sympy.Basic) -> Any:
+        if isinstance(expr, sympy.logic.boolalg.BooleanAtom):
+            return bool(expr)
+        if isinstance(expr, sympy.Number):
+            return int(expr) if expr.is_Integer else float(expr)
+        if (function := _FUNCTIONS.get(type(expr).__name__)) is None:
+            raise UnsupportedError(f"the size {expr} cannot be computed at run time")
+        return function(*map(self.convert, expr.args))
+
+    def knows(self, expr: sympy.Basic) -> bool:
+        return all(symbol in self.known for symbol in expr.free_symbols)
+
+    def type_of(self, tensor: torch.Tensor) -> TensorType:
+        dtype: DType = from_torch(tensor.dtype)
+        return TensorType(dtype, tuple(map(self.convert, tensor.shape)))
+
+    def checked_range(self, unknown: sympy.Symbol) -> tuple[Any, Any]:
+        """The range that the model's checks give to an integer that depends on data."""
+        lo, hi = range_of(self.ranges[unknown]) if unknown in self.ranges else (-math.inf, math.inf)
+        probe = shapes.symbol("?")
+        for check in (c for c in self.checks if unknown in c.free_symbols):
+            trial = Symbols()
+            trial.known = self.known | {unknown: probe}
+            if trial.knows(check) and isinstance(check, sympy.Rel):
+                least, most = _solve(trial.convert(check), probe)
+                lo, hi = max(lo, least), min(hi, most)
+        return lo, hi
+
+
+def _solve(condition: Condition, unknown: Expr) -> tuple[Any, Any]:
+    """The range of `unknown` in which a comparison that is linear in it can hold."""
+    if isinstance(condition, Expr) and condition.op in ("le", "lt", "eq") and shapes.kind_of(condition.args[0]) is int:
+        gap = condition.args[1] - condition.args[0] - (condition.op == "lt")
+        slope = terms_of(gap).get((unknown,), 0)
+        if condition.op == "eq" and slope > 0:
+            gap, slope = -gap, -slope
+        most = shapes.upper(gap - slope * unknown)
+        if slope and math.isfinite(most):
+            return (-math.inf, most // -slope) if slope < 0 else (-(most // slope), math.inf)
+    return -math.inf, math.inf

@@ -1,0 +1,134 @@
+"""Asking PyTorch about one operator call: the types of its results, or its decomposition."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.node import map_aggregate
+
+from ptec import shapes
+from ptec.dtypes import DType
+from ptec.errors import UnsupportedError
+from ptec.frontend.symbolic import Symbols, holds_from_two
+from ptec.ir import Value
+from ptec.ops import to_torch
+from ptec.shapes import Expr
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def leaves(arguments: Any) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(arguments, found.append)
+    return found
+
+
+def variables(arguments: Arguments) -> list[Value | Expr]:
+    """What is known only at run time: the inputs of a traced graph."""
+    return [leaf for leaf in leaves(arguments) if isinstance(leaf, Value | Expr)]
+
+
+def filled(arguments: Arguments, values: Any) -> Any:
+    """The arguments as PyTorch takes them, with `values` in place of the variables."""
+    remaining = iter(values)
+
+    def fill(leaf: Any) -> Any:
+        return next(remaining) if isinstance(leaf, Value | Expr) else to_torch(leaf) if type(leaf) is DType else leaf
+
+    return map_aggregate(arguments, fill)
+
+
+@dataclass
+class Trace:
+    result: Any
+    symbols: Symbols
+
+
+def _hints(sizes: list[Expr]) -> dict[Expr, int]:
+    """Values to trace with, as far as possible none under 2, which PyTorch would take for constants."""
+    ranges = {s: (max(s.lo, -64), s.hi if math.isfinite(s.hi) else max(s.lo, 0) + 64) for s in shapes.symbols_in(sizes)}
+    options = []
+    for share in (0.5, 1.0, 0.25):
+        point = {s: int(lo + math.ceil((hi - lo) * share)) for s, (lo, hi) in ranges.items()}
+        options.append({size: shapes.evaluate(size, point) for size in sizes})
+    return max(options, key=lambda hints: sum(hint >= 2 for hint in hints.values()))
+
+
+@contextmanager
+def _examples(arguments: Arguments, symbols: Symbols) -> Iterator[list[Any]]:
+    """Fake operands, in a shape environment of their own. Whatever is assumed of their sizes must hold for all."""
+    operands = variables(arguments)
+    dims = [dim for x in operands for dim in (x.shape if isinstance(x, Value) else (x,)) if isinstance(dim, Expr)]
+    if any(dim.kind is not int for dim in dims):
+        raise UnsupportedError("one of its scalar arguments is known only at run time")
+    env = ShapeEnv(duck_shape=False)
+    sizes: dict[Any, Any] = {}
+    for dim, value in _hints(list(dict.fromkeys(dims))).items():
+        source, hint = ConstantSource(f"size{len(sizes)}"), max(value, 2) if dim.lo >= 0 else value
+        create = env.create_symbol if dim.lo >= 0 else env.create_unspecified_symbol
+        symbol = create(hint, source, dynamic_dim=DimDynamic.DYNAMIC)
+        symbols.known[symbol], sizes[dim] = dim, env.create_symintnode(symbol, hint=hint)
+    with FakeTensorMode(shape_env=env, allow_non_fake_inputs=True), enable_python_dispatcher(), torch.no_grad():
+        yield [
+            torch.empty([sizes.get(dim, dim) for dim in x.shape], dtype=to_torch(x.dtype))
+            if isinstance(x, Value)
+            else sizes[x]
+            for x in operands
+        ]
+    for guard in env.guards:
+        if not holds_from_two(condition := symbols.convert(guard.expr)):
+            raise UnsupportedError(
+                f"PyTorch can break it down only where {'its sizes are fixed' if condition is False else condition}"
+            )
+    symbols.ranges = dict(env.var_to_range)
+
+
+def _traced(arguments: Arguments, run: Callable[[list[Any]], Any]) -> Trace:
+    symbols = Symbols()
+    try:
+        with _examples(arguments, symbols) as examples:
+            return Trace(run(examples), symbols)
+    except UnsupportedError:
+        raise
+    except Exception as error:  # Decompositions raise every kind of error.
+        raise UnsupportedError(f"PyTorch cannot trace it ({str(error).strip().partition(chr(10))[0][:160]})") from error
+
+
+def fake_results(op: OpOverload, arguments: Arguments) -> Trace:
+    def run(examples: list[Any]) -> Any:
+        args, kwargs = filled(arguments, examples)
+        return op(*args, **kwargs)
+
+    return _traced(arguments, run)
+
+
+@cache
+def decompositions(op: OpOverload) -> list[Callable[..., Any]]:
+    """PyTorch's ways to write `op` as other operators, the plainest first."""
+    from torch._decomp import decomposition_table
+
+    composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return [op.decompose] * composite + ([decomposition_table[op]] if op in decomposition_table else [])
+
+
+def trace(function: Callable[..., Any], arguments: Arguments) -> Trace:
+    """The graph of `function`, whose inputs are `variables(arguments)`."""
+
+    def flat(*values: Any) -> Any:
+        args, kwargs = filled(arguments, values)
+        result = function(*args, **kwargs)
+        if result is NotImplemented:
+            raise UnsupportedError("PyTorch has no decomposition for these arguments")
+        return result
+
+    return _traced(arguments, lambda examples: make_fx(flat, tracing_mode="symbolic")(*examples))

@@ -1,0 +1,230 @@
+"""Importing a traced graph node by node, with its views, mutation and data-dependent sizes."""
+
+import operator
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx.node import map_aggregate, map_arg
+
+from ptec import shapes
+from ptec.errors import UnsupportedError
+from ptec.frontend.aliasing import Variable, aliased_operands
+from ptec.frontend.higher_order import HIGHER_ORDER
+from ptec.frontend.importer import Importer
+from ptec.frontend.origins import origin_of
+from ptec.frontend.scalars import SCALAR_FUNCTIONS
+from ptec.frontend.symbolic import SYMBOLIC, Symbols, holds_from_two
+from ptec.frontend.tracing import Trace, leaves, variables
+from ptec.ir import Trait, Value
+from ptec.ops import from_torch
+from ptec.ops.refusals import Refusals
+
+_ASSERT = torch.ops.aten._assert_scalar.default
+
+
+def read(tree: Any) -> Any:
+    return map_aggregate(tree, lambda x: x.read() if isinstance(x, Variable) else x)
+
+
+def fresh(tree: Any) -> Any:
+    return map_aggregate(tree, lambda x: Variable(x) if isinstance(x, Value) else x)
+
+
+def inline(b: Importer, trace: Trace, operands: list[Any]) -> Any:
+    """Imports a decomposition. A refusal within it is a refusal of the call that it stands for."""
+    return read(Walker(b, trace.symbols, trace.result).run(trace.result, fresh(operands)))
+
+
+@cache
+def _functional(op: OpOverload) -> OpOverload:
+    """The variant of an in-place or `out=` operator that returns its result instead."""
+
+    def parameters(candidate: OpOverload) -> list[str]:
+        return [str(a.type) for a in candidate._schema.arguments if not a.is_out]
+
+    name = op._opname
+    names = [f"__{name[3:]}"] if name.startswith("__i") else [name.removesuffix("_"), f"{name}functional"]
+    for packet in filter(None, (getattr(getattr(torch.ops, op.namespace), n, None) for n in names)):
+        for candidate in (getattr(packet, overload) for overload in packet.overloads()):
+            if not candidate._schema.is_mutable and parameters(candidate) == parameters(op):
+                return candidate  # type: ignore[no-any-return]
+    raise UnsupportedError("it changes its arguments, and has no form that does not")
+
+
+def _is_view_of(value: Any, operands: list[Any]) -> bool:
+    while isinstance(value, Value) and value not in operands and value.node and Trait.MOVES in value.node.op.traits:
+        value = value.node.inputs[0]
+    return isinstance(value, Value) and (value in operands or value.is_constant)
+
+
+class Walker:
+    """Imports a graph and those nested in it. With `refusals`, it notes what it cannot lower and goes on."""
+
+    def __init__(self, b: Importer, symbols: Symbols, root: fx.GraphModule, refusals: Refusals | None = None) -> None:
+        self.b, self.symbols, self.refusals = b, symbols, refusals
+        graphs = [module.graph for module in root.modules() if isinstance(module, fx.GraphModule)]
+        targets = {node.target for graph in graphs for node in graph.nodes}
+        self._mutates = any(isinstance(target, OpOverload) and target._schema.is_mutable for target in targets)
+
+    def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
+        """Operands and results hold Variables for tensors."""
+        env: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        for node, operand in env.items():
+            self._learn(node.meta.get("val"), read(operand))
+        conditions = [check.args[0] for check in module.graph.find_nodes(op="call_function", target=_ASSERT)]
+        recorded = [c.meta.get("val") for c in conditions if isinstance(c, fx.Node)]
+        outer = self.b.origin, self.symbols.checks
+        self.symbols.checks = [value.node.expr for value in recorded if isinstance(value, torch.SymBool)]
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                attribute = operator.attrgetter(node.target)(module)
+                env[node] = Variable(self.b.constant(attribute)) if isinstance(attribute, torch.Tensor) else attribute
+            elif node.op == "call_function":
+                env[node] = self._call_or_refuse(node, env)
+        self.b.origin, self.symbols.checks = outer
+        return map_arg(module.graph.output_node().args[0], env.__getitem__)
+
+    def _call_or_refuse(self, node: fx.Node, env: dict[fx.Node, Any]) -> Any:
+        if self.refusals is None:
+            return self._call(node, env)
+        if "stack_trace" in node.meta:
+            self.b.origin = origin_of(node)
+        try:
+            return self._call(node, env)
+        except UnsupportedError as error:
+            self.refusals.add(str(node.target).removesuffix(".default"), str(error), self.b.origin)
+            return map_aggregate(node.meta.get("val"), self._stand_in)
+
+    def _stand_in(self, fake: Any) -> Any:
+        """Something of the type of a result that was refused, so that the rest of the graph can be examined."""
+        if isinstance(fake, torch.Tensor):
+            return Variable(self.b.empty(map(self._stand_in, fake.shape), from_torch(fake.dtype)))
+        if isinstance(fake, SYMBOLIC):
+            for unknown in fake.node.expr.free_symbols - self.symbols.known.keys():
+                self.symbols.known[unknown] = self.b.new_symbol("u", 0, 1 << 20)
+            try:
+                return self.symbols.convert(fake)
+            except UnsupportedError:
+                return self.b.new_symbol("u", 0, 1 << 20, fake.node.pytype)
+        return fake
+
+    def _call(self, node: fx.Node, env: dict[fx.Node, Any]) -> Any:
+        target = node.target
+        args, kwargs = map_arg((node.args, node.kwargs), env.__getitem__)
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if target is _ASSERT:
+            return self._check(node, args[0])
+        if isinstance(target, OpOverload):
+            return self._operator(node, target, args, kwargs, env)
+        name = getattr(target, "__name__", "")
+        if isinstance(target, HigherOrderOperator) and name in HIGHER_ORDER:
+            return self._settle(node, HIGHER_ORDER[name](self, *args, **kwargs))
+        if name in SCALAR_FUNCTIONS and not any(isinstance(leaf, Variable) for leaf in leaves(args)):
+            return SCALAR_FUNCTIONS[name](*args)
+        raise UnsupportedError("the runtime has nothing like it")
+
+    def _operator(self, node: fx.Node, op: OpOverload, args: Any, kwargs: Any, env: dict[fx.Node, Any]) -> Any:
+        recorded = Trace(node.meta["val"], self.symbols) if "val" in node.meta else None
+        if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
+            outs = [a.name for a in op._schema.arguments if a.is_out]
+            written = [kwargs[name] for name in outs] or args[0]
+            inputs = {name: value for name, value in kwargs.items() if name not in outs}
+            results = self.b.lower(_functional(op), read(args), read(inputs), recorded)
+            for variable, value in zip(leaves(written), leaves(results), strict=True):
+                variable.write(self.b, value)
+            return written[0] if len(outs) == 1 else written
+        op = _functional(op) if op._schema.is_mutable else op
+        self.b.side_effects = {}
+        results = self.b.lower(op, read(args), read(kwargs), recorded)
+        for position, value in self.b.side_effects.items():
+            args[position].write(self.b, value)
+        parents = self._aliased(node, op, results, variables(read((args, kwargs)))) if self._mutates else []
+        if not any(parents):
+            return self._settle(node, fresh(results))
+
+        def view(index: int, parent: fx.Node, base: Value) -> Value:
+            operands = map_arg((node.args, node.kwargs), lambda n: base if n is parent else read(env[n]))
+            result: Value = leaves(self.b.lower(op, *operands, recorded if base.type == types[parent] else None))[index]
+            return result
+
+        types = {parent: env[parent].read().type for parent in parents if parent}
+        tracked = [
+            Variable(value, env[parent], partial(view, index, parent)) if parent else fresh(value)
+            for index, (value, parent) in enumerate(zip(leaves(results), parents, strict=True))
+        ]
+        for fake, value in zip(leaves(node.meta.get("val")), leaves(results), strict=False):
+            self._learn(fake, value)
+        return tracked[0] if isinstance(results, Value) else tracked
+
+    def _aliased(self, node: fx.Node, op: OpOverload, results: Any, operands: list[Any]) -> list[Any]:
+        """For each result, the operand that it is a view of."""
+        declared = any(result.alias_info for result in op._schema.returns)
+        is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        if is_composite and (declared or any(_is_view_of(value, operands) for value in leaves(results))):
+            found = aliased_operands(node)
+            if found is not None:
+                return found
+        return [node.args[0]] * len(leaves(results)) if declared else []
+
+    def _learn(self, fake: Any, value: Any) -> None:
+        """Takes the symbols that first appear in `fake` to stand for the matching parts of `value`."""
+        if isinstance(fake, torch.Tensor) and isinstance(value, Value):
+            for size, dim in zip(fake.shape, value.shape, strict=False):
+                self._learn(size, dim)
+        elif isinstance(fake, SYMBOLIC) and fake.node.expr.is_Symbol:
+            self.symbols.known.setdefault(fake.node.expr, value)
+
+    def _settle(self, node: fx.Node, results: Any) -> Any:
+        """Gives the results' data-dependent sizes the ranges, or the values, that the graph says they have."""
+        if not node.meta.get("unbacked_bindings"):
+            return results
+        fakes = iter(leaves(node.meta["val"]))
+
+        def settle(result: Any) -> Any:
+            fake = next(fakes)
+            if not isinstance(result, Variable):
+                return self._settle_scalar(fake, result)
+            value = result.read()
+            shape = [self._settle_scalar(size, dim) for size, dim in zip(fake.shape, value.shape, strict=True)]
+            return Variable(self.b.respell(value, shape))
+
+        return map_aggregate(results, settle)
+
+    def _settle_scalar(self, fake: Any, ours: Any) -> Any:
+        expr = fake.node.expr if isinstance(fake, SYMBOLIC) else sympy.sympify(fake)
+        if ours is None or shapes.kind_of(ours) is not int:
+            self._learn(fake, ours)
+        elif self.symbols.knows(expr):
+            theirs = self.symbols.convert(expr)
+            self.b.guard(shapes.equal(ours, theirs), f"a value that depends on data must equal {theirs}")
+            return theirs
+        elif expr.is_Symbol:
+            ours = self.symbols.known[expr] = self.b.assume(ours, *self.symbols.checked_range(expr))
+        return ours
+
+    def _check(self, node: fx.Node, condition: Any) -> None:
+        if condition is not True and not (holds_from_two(condition) and _comes_from_tracing(node)):
+            self.b.guard(condition, f"the model checks that {condition}")
+
+
+def _comes_from_tracing(check: fx.Node) -> bool:
+    """Whether this is the `u >= 2` that export records once it has equated `u` with a size that it traced as such."""
+    comparison = check.args[0]
+    if not isinstance(comparison, fx.Node) or comparison.target is not operator.ge or comparison.args[1] != 2:
+        return False
+    value = getattr(comparison.args[0], "meta", {}).get("val")
+    if not isinstance(value, torch.SymInt):
+        return False
+    env = value.node.shape_env
+    asked = [a.expr for checks in env.deferred_runtime_asserts.values() for a in checks if a.expr.is_Relational]
+    wanted = [
+        a for a in asked if a.canonical.rel_op in (">=", ">") and a.canonical.rhs + (a.canonical.rel_op == ">") == 2
+    ]
+    equated = not any(map(env.is_unbacked_symint, value.node.expr.free_symbols))
+    return equated and not any(env.replace(a.canonical.lhs) == value.node.expr for a in wanted)

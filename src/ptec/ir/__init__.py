@@ -1,0 +1,20 @@
+"""The intermediate representation: typed SSA over tensors, with scalars as symbolic attributes."""
+
+from ptec.ir.graph import Block, Function, Input, Node, Op, Output, State, TensorType, Trait, Value
+from ptec.ir.printer import show
+from ptec.ir.verifier import verify
+
+__all__ = [
+    "Block",
+    "Function",
+    "Input",
+    "Node",
+    "Op",
+    "Output",
+    "State",
+    "TensorType",
+    "Trait",
+    "Value",
+    "show",
+    "verify",
+]

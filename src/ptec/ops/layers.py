@@ -1,0 +1,144 @@
+"""Reductions and the layers of neural networks, which backends lower as wholes."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ptec.ir import Op, TensorType, Value
+from ptec.ops.elementwise import broadcast_shape
+from ptec.ops.movement import last_axis_first, same_type
+from ptec.shapes import Dim, Shape
+
+Pairs = tuple[tuple[int, int], ...]
+
+# Added to a score, this leaves it no weight. It is finite, so that a row of nothing else gives no NaN.
+MASKED = -1e30
+
+
+def _reduction(name: str) -> Op:
+    """Reduces one or more axes, which stay with size 1. The element type stays too."""
+
+    def infer(x: Value, *, axes: tuple[int, ...]) -> TensorType:
+        return TensorType(x.dtype, tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape)))
+
+    return Op(name, infer, lambda x, *, axes: getattr(torch, name)(x, axes, keepdim=True).to(x.dtype))
+
+
+SUM, MEAN, AMAX, AMIN, ANY = REDUCTIONS = tuple(map(_reduction, ("sum", "mean", "amax", "amin", "any")))
+SOFTMAX = Op("softmax", same_type, lambda x, *, axis: x.softmax(axis))
+# Over the last axis, with a scale and a shift.
+LAYER_NORM = Op("layer_norm", same_type, lambda x, *affine, eps: functional.layer_norm(x, x.shape[-1:], *affine, eps))
+
+
+def _matmul_type(a: Value, b: Value, *, transpose_b: bool) -> TensorType:
+    batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
+    return TensorType(a.dtype, (*batch, a.shape[-2], b.shape[-2 if transpose_b else -1]))
+
+
+# Both operands have the same rank, of at least 3.
+MATMUL = Op("matmul", _matmul_type, lambda a, b, *, transpose_b: a @ (b.mT if transpose_b else b))
+LINEAR = Op("linear", lambda x, weight, *_: TensorType(x.dtype, (*x.shape[:-1], weight.shape[0])), functional.linear)
+
+
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *masks: torch.Tensor, scale: float) -> torch.Tensor:
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    result = (q @ k.mT * scale + (masks[0] if masks else 0)).softmax(-1) @ v
+    return result * masks[1] if len(masks) == 2 else result
+
+
+# softmax(q @ k.T * scale + bias) @ v * alive, on [batch, heads, rows, width]. The last two operands are optional,
+# have rank 4 and broadcast. Consecutive heads of q share one of k and v.
+ATTENTION = Op("attention", lambda q, k, v, *_, scale: TensorType(q.dtype, (*q.shape[:3], v.shape[3])), _attend)
+
+
+def to_channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def to_channels_first(rank: int) -> tuple[int, ...]:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+def spatial_shape(x: Value, channels_last: bool) -> Shape:
+    return x.shape[1:-1] if channels_last else x.shape[2:]
+
+
+def window_count(size: Dim, window: Dim, stride: int, pads: tuple[int, int], dilation: int) -> Dim:
+    count: Dim = (size + sum(pads) - dilation * (window - 1) - 1) // stride + 1
+    return count
+
+
+def _image_type(x: Value, channels: Dim, sizes: list[Dim], channels_last: bool) -> TensorType:
+    return TensorType(x.dtype, (x.shape[0], *sizes, channels) if channels_last else (x.shape[0], channels, *sizes))
+
+
+def _conv_type(x: Value, weight: Value, *_: Value, groups: int, channels_last: bool, **attrs: Any) -> TensorType:
+    axes = zip(
+        spatial_shape(x, channels_last),
+        weight.shape[2:],
+        attrs["stride"],
+        attrs["pads"],
+        attrs["dilation"],
+        strict=True,
+    )
+    if "extra" not in attrs:
+        return _image_type(x, weight.shape[0], [window_count(*axis) for axis in axes], channels_last)
+    sizes = [
+        (size - 1) * stride - sum(pads) + dilation * (window - 1) + extra + 1
+        for (size, window, stride, pads, dilation), extra in zip(axes, attrs["extra"], strict=True)
+    ]
+    return _image_type(x, weight.shape[1] * groups, sizes, channels_last)
+
+
+def _in_either_layout(function: Any) -> Any:
+    def evaluate(x: torch.Tensor, *rest: torch.Tensor, channels_last: bool, **attrs: Any) -> torch.Tensor:
+        if not channels_last:
+            return function(x, *rest, **attrs)  # type: ignore[no-any-return]
+        result: torch.Tensor = function(x.permute(to_channels_first(x.ndim)), *rest, **attrs)
+        return result.permute(to_channels_last(x.ndim))
+
+    return evaluate
+
+
+def _conv(x: torch.Tensor, *parameters: torch.Tensor, pads: Pairs, **attrs: Any) -> Any:
+    return getattr(functional, f"conv{len(pads)}d")(functional.pad(x, last_axis_first(pads)), *parameters, **attrs)
+
+
+def _conv_transpose(x: torch.Tensor, *parameters: torch.Tensor, pads: Pairs, extra: Any, **attrs: Any) -> Any:
+    convolve = getattr(functional, f"conv_transpose{len(pads)}d")
+    return convolve(x, *parameters, padding=[before for before, _ in pads], output_padding=extra, **attrs)
+
+
+# In one or two spatial axes. Weights keep PyTorch's layout, whatever the input's. Only `conv` may pad unevenly.
+CONV = Op("conv", _conv_type, _in_either_layout(_conv))
+CONV_TRANSPOSE = Op("conv_transpose", _conv_type, _in_either_layout(_conv_transpose))
+
+
+def _pool_type(x: Value, *, window: Any, stride: Any, pads: Pairs, dilation: Any, channels_last: bool) -> TensorType:
+    axes = zip(spatial_shape(x, channels_last), window, stride, pads, dilation, strict=True)
+    return _image_type(x, x.shape[-1 if channels_last else 1], [window_count(*axis) for axis in axes], channels_last)
+
+
+def _max_pool(x: torch.Tensor, *, window: Any, stride: Any, pads: Pairs, dilation: Any) -> Any:
+    padded = functional.pad(x, last_axis_first(pads), value=-torch.inf)
+    return functional.max_pool2d(padded, window, stride, 0, dilation)
+
+
+def _avg_pool(x: torch.Tensor, *, window: Any, stride: Any, pads: Pairs, dilation: Any) -> Any:
+    total, count = (functional.pad(part, last_axis_first(pads)) for part in (x, torch.ones_like(x)))
+    return functional.avg_pool2d(total, window, stride) / functional.avg_pool2d(count, window, stride)
+
+
+def _resize_type(x: Value, *, size: tuple[int, int], align_corners: bool, channels_last: bool) -> TensorType:
+    return _image_type(x, x.shape[-1 if channels_last else 1], list(size), channels_last)
+
+
+# On floats, in two spatial axes. Padding takes no part in a maximum or an average.
+MAX_POOL = Op("max_pool", _pool_type, _in_either_layout(_max_pool))
+AVG_POOL = Op("avg_pool", _pool_type, _in_either_layout(_avg_pool))
+RESIZE_BILINEAR = Op(
+    "resize_bilinear",
+    _resize_type,
+    _in_either_layout(lambda x, **attrs: functional.interpolate(x, mode="bilinear", **attrs)),
+)

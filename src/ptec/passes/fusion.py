@@ -1,0 +1,107 @@
+"""Work that a neighbouring layer can absorb: scales, shifts, padding, and masks that mask nothing."""
+
+import torch
+
+from ptec import ops
+from ptec.dtypes import FLOATS
+from ptec.ir import Node, Value
+from ptec.ops import Builder
+from ptec.passes.arithmetic import uniform
+from ptec.passes.layout import unexpanded
+from ptec.passes.rewrite import Rules
+
+RULES = Rules()
+
+
+def _channel_vector(b: Builder, constant: Value, layer: Node) -> Value | None:
+    """`constant` with one element for each output channel, if it varies along nothing else."""
+    result = layer.output
+    axis = result.rank - 1 if layer.op is ops.LINEAR or layer["channels_last"] else 1
+    if not constant.is_constant or constant.rank > result.rank or not isinstance(result.shape[axis], int):
+        return None
+    shape = (1,) * (result.rank - constant.rank) + constant.shape
+    if any(dim != 1 for other, dim in enumerate(shape) if other != axis) or shape[axis] not in (1, result.shape[axis]):
+        return None
+    type = result.type._replace(shape=(result.shape[axis],))
+    return b.derive(type, lambda tensor: tensor.flatten().expand(type.bounds), constant)
+
+
+def _scaled_weight(b: Builder, layer: Node, scale: Value) -> Value:
+    weight = layer.inputs[1]
+
+    def compute(tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        if layer.op is not ops.CONV_TRANSPOSE:
+            return tensor * factors.view(-1, *[1] * (tensor.ndim - 1))
+        grouped = tensor.unflatten(0, (layer["groups"], -1))
+        return (grouped * factors.view(layer["groups"], 1, -1, *[1] * (tensor.ndim - 2))).flatten(0, 1)
+
+    return b.derive(weight.type, compute, weight, scale)
+
+
+@RULES.on(ops.ADD, ops.MUL)
+def fold_into_layer(b: Builder, node: Node) -> Value | None:
+    """A constant scale or shift after a linear layer or a convolution, such as batch normalization leaves."""
+    x, constant = node.inputs if node.inputs[1].is_constant else node.inputs[::-1]
+    layer = x.made_by(ops.LINEAR, ops.CONV, ops.CONV_TRANSPOSE)
+    if not layer or x.only_user is not node or x.dtype not in FLOATS:
+        return None
+    source, weight, *bias = layer.inputs
+    if not all(part.is_constant for part in bias) or not (vector := _channel_vector(b, constant, layer)):
+        return None
+    if node.op is ops.ADD:
+        bias = [b.add(bias[0], vector) if bias else vector]
+    elif weight.is_constant and weight.only_user is layer and bool(vector.weight.tensor().isfinite().all()):
+        weight, bias = _scaled_weight(b, layer, vector), [b.mul(part, vector) for part in bias]
+    else:
+        return None  # A weight that is used elsewhere would be stored twice.
+    b.origin = layer.origin
+    return b.build(layer.op, source, weight, *bias, **layer.attrs)
+
+
+@RULES.on(ops.MUL)
+def scale_before_reshape(b: Builder, node: Node) -> Value | None:
+    """Brings a scale next to the linear layer that can absorb it, as attention's is."""
+    x, scale = node.inputs
+    if scale.is_constant and not scale.rank and x.only_user and (reshape := x.made_by(ops.RESHAPE)):
+        [source] = reshape.inputs
+        if source.op is ops.LINEAR and source.only_user:
+            return b.respell(b.mul(source, scale), x.shape)
+    return None
+
+
+@RULES.on(ops.CONV)
+def fold_padding(b: Builder, node: Node) -> Value | None:
+    pad = node.inputs[0].made_by(ops.PAD)
+    if not pad or pad["value"] != 0 or node["channels_last"] or pad["pads"][:2] != ((0, 0), (0, 0)):
+        return None
+    if not all(isinstance(amount, int) for pair in pad["pads"] for amount in pair):
+        return None
+    pads = tuple((a + c, z + d) for (a, z), (c, d) in zip(pad["pads"][2:], node["pads"], strict=True))
+    return b.build(ops.CONV, pad.inputs[0], *node.inputs[1:], **node.attrs | {"pads": pads})
+
+
+def _ungrouped(x: Value) -> Value | None:
+    """The heads that `x` repeats, each several times in a row, as models do for grouped queries."""
+    if (source := unexpanded(x)) is not x:
+        return source if source.shape == ops.with_dim(x.shape, 1, 1) else None
+    merge = x.made_by(ops.RESHAPE)
+    if not merge or (copies := merge.inputs[0]).rank != 5 or (source := unexpanded(copies)) is copies:
+        return None
+    fits = (
+        source.shape == ops.with_dim(copies.shape, 2, 1)
+        and copies.shape[::3] + copies.shape[4:] == x.shape[::2] + x.shape[3:]
+    )
+    return source if fits else None
+
+
+@RULES.on(ops.ATTENTION)
+def trim_attention(b: Builder, node: Node) -> Value | None:
+    q, k, v, *masks = node.inputs
+    keys, values = _ungrouped(k), _ungrouped(v)
+    if keys and values and keys.shape[1] == values.shape[1]:
+        k, v = (b.squeeze(x, 2) if x.rank == 5 else x for x in (keys, values))
+    masks = list(map(unexpanded, masks))
+    while masks and uniform(masks[-1]) == len(masks) - 1:  # A bias of zeros, or rows that are all alive.
+        masks.pop()
+    operands = (q, k, v, *masks)
+    return None if operands == node.inputs else b.build(ops.ATTENTION, *operands, **node.attrs)

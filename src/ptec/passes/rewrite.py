@@ -1,0 +1,99 @@
+"""The driver of rewrite rules: small functions, indexed by the operation at the root of their pattern."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ptec import ops
+from ptec.ir import Block, Function, Node, Op, Trait, Value
+from ptec.ops import Builder
+from ptec.shapes import same_shape
+from ptec.target import Target
+
+# Gives the values that replace the node's results, built before the node, or None if it does not apply.
+Rule = Callable[[Builder, Node], Value | Sequence[Value] | None]
+
+
+class Rules:
+    def __init__(self, entries: Sequence[tuple[Op | Trait, Rule]] = ()) -> None:
+        self._entries = list(entries)
+        self._by_op: dict[Op, list[Rule]] = {}
+
+    def __add__(self, other: Rules) -> Rules:
+        return Rules(self._entries + other._entries)
+
+    def wrapped(self, wrap: Callable[[Rule], Rule]) -> Rules:
+        return Rules([(root, wrap(rule)) for root, rule in self._entries])
+
+    def on(self, *roots: Op | Trait) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            self._entries += [(root, rule) for root in roots]
+            return rule
+
+        return register
+
+    def __getitem__(self, op: Op) -> list[Rule]:
+        if op not in self._by_op:
+            self._by_op[op] = [
+                rule for root, rule in self._entries if root is op or (isinstance(root, Trait) and root in op.traits)
+            ]
+        return self._by_op[op]
+
+
+def erase_unused(node: Node) -> None:
+    """Erases `node`, and then whatever only it needed, so that rules see true numbers of users."""
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        producers = [value.node for value in node.inputs if value.node]
+        node.erase()
+        pending += [p for p in dict.fromkeys(producers) if _is_unused(p)]
+
+
+def _is_unused(node: Node) -> bool:
+    return not (node.has_effect or node.binds or node.regions or any(value.users for value in node.outputs))
+
+
+def _folded(b: Builder, node: Node) -> Sequence[Value] | None:
+    if node.inputs and (node.inputs[0].is_constant or node.inputs[0].op is ops.EXPAND):
+        return b.fold(node.op, node.inputs, [value.type for value in node.outputs], node.attrs) or None
+    return None
+
+
+def _replacement(b: Builder, node: Node, rules: Rules) -> Sequence[Value] | None:
+    b.anchor, b.origin = node, node.origin
+    previous = node.previous
+    for rule in (_folded, *rules[node.op]):
+        if (result := rule(b, node)) is not None:
+            return [result] if isinstance(result, Value) else result
+        while node.previous is not previous:  # What a rule built before it gave up.
+            node.previous.erase()
+    return None
+
+
+def _rewrite_block(b: Builder, block: Block, rules: Rules) -> None:
+    node = block.end.next
+    while node is not block.end:
+        for region in node.regions:
+            _rewrite_block(b, region, rules)
+        previous = node.previous
+        if node.outputs and _is_unused(node):
+            results: Sequence[Value] | None = ()
+        elif (results := _replacement(b, node, rules)) is None:
+            node = node.next
+            continue
+        for old, new in zip(node.outputs, results, strict=False):
+            assert old.dtype is new.dtype and old.rank == new.rank, f"{node.op} of {old} became {new}"
+            old.replace_with(new if same_shape(old.shape, new.shape) else b.respell(new, old.shape))
+        # New nodes are visited next. Erasing may take any of them, and any before them, but never the node after.
+        fresh, following = [], previous.next
+        while following is not node.next:
+            fresh.append(following)
+            following = following.next
+        erase_unused(node)
+        node = next((candidate for candidate in fresh if candidate.block), following)
+
+
+def rewrite(function: Function, target: Target, rules: Rules) -> None:
+    """One sweep from first node to last, in which every new node is itself rewritten."""
+    _rewrite_block(Builder(function, target), function.body, rules)
