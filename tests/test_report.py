@@ -12,7 +12,7 @@ import pytest
 from ptec import report
 from ptec.errors import BadFileError
 from ptec.pte import external, reader
-from ptec.pte.model import Executable, JumpFalse, Method
+from ptec.pte.model import Executable, JumpFalse, KernelCall, Method
 from ptec.pte.notes import BufferNote, Fallback, MethodNotes, Origin
 from tests.pte_samples import accumulator, chain, encode, everything, planned, relu
 
@@ -55,6 +55,12 @@ def test_the_lower_bound_counts_each_needed_byte_once():
     assert arena(joined, [relu(0, 1), relu(0, 2), relu(3, 4)], [4]) == (64, 2)
     half_updated = [planned(0, size=8), planned(0), planned(0), planned(0, size=8), planned(32, size=8)]
     assert arena(half_updated, [relu(1, 2), relu(3, 4)], [4]) == (64, 1)
+
+
+def test_scratch_memory_does_not_keep_its_earlier_contents_alive():
+    values = [planned(0, size=8), planned(32), planned(48), planned(64, size=1), planned(0, size=8), None, False]
+    put = KernelCall("aten::index_put_", (4, 5, 3, 6, 4))
+    assert arena(values, [relu(0, 1), relu(1, 2), relu(2, 3), put], [4]) == (48, 0)
 
 
 def test_text_and_summary_use_the_notes():

@@ -47,6 +47,7 @@ class Step:
     writes: list[Region] = field(default_factory=list)
     begins: list[Region] = field(default_factory=list)  # Hold contents from here on, with no sure write.
     ends: Sequence[Region] = ()  # No longer stand for their value.
+    updates: Sequence[Region] = ()  # Those among the reads that are written in part.
     successors: tuple[int, ...] = ()
 
 
@@ -206,8 +207,10 @@ class _Tracer:
             step = self._access(call.args[1:2], call.args[:1])
         else:
             step = self._access(data_inputs(call, inputs), outputs)
-        if not outputs and call.args[-1] != call.args[0]:
-            self._bound[call.args[-1]] = self._regions(call.args[:1])  # An in-place kernel returns its first argument.
+        if not outputs:  # An in-place kernel returns its first argument.
+            step.updates = () if step.writes else self._regions(call.args[:1])
+            if call.args[-1] != call.args[0]:
+                self._bound[call.args[-1]] = self._regions(call.args[:1])
         return step
 
     def _note_state(self, index: int) -> None:
@@ -218,7 +221,8 @@ class _Tracer:
 
     def _copy_row(self, call: KernelCall) -> Step:
         """A tensor that a loop fills row by row holds contents from the start of that loop."""
-        step = Step(reads=self._regions(call.args[:2]), writes=self._regions(call.args[:1]))
+        rows = self._regions(call.args[:1])
+        step = Step(reads=self._regions(call.args[:2]), writes=rows, updates=rows)
         before = self._steps[self._open_loops[-1] - 1 if self._open_loops else -1]
         before.begins += [region for region in step.writes if region not in self._filled]
         return step

@@ -25,13 +25,16 @@ def occupancy(method: Method, interfaces: Interfaces, budget: Budget) -> list[Bu
             open_loops.pop()
         if number in loop_ends:
             open_loops.append(number)
+        for region in step.updates:  # It may be uninitialized, so must not keep alive what was there before.
+            if not region.moved and not arenas[region.arena].holds(region):
+                arenas[region.arena].write(region, number)
         for region in step.reads:
             for stay in arenas[region.arena].read(region):
                 # What was there before a loop began is needed again in its next round.
                 outer = bisect_right(open_loops, stay.first)
                 stay.last = max(stay.last, loop_ends[open_loops[outer]] if outer < len(open_loops) else number)
         for region in (*step.begins, *step.writes):
-            if not region.moved and not (region in step.reads and arenas[region.arena].holds(region)):
+            if not region.moved and region not in step.updates:
                 arenas[region.arena].write(region, number)
     count = max(len(method.instructions), 1)
     notes = (_note(method, arena, stay, count) for arena in sorted(arenas) for stay in arenas[arena].stays)
