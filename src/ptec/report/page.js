@@ -13,7 +13,7 @@ function sizeText(bytes) {
 function colourOf(text) {
   let hash = 7;
   for (let i = 0; i < text.length; i++) hash = (hash * 31 + text.charCodeAt(i)) % 9973;
-  return `hsl(${150 + ((hash * 47) % 150)} 55% ${52 + (hash % 4) * 6}%)`;
+  return `hsl(${150 + ((hash * 47) % 150)} 55% ${64 + (hash % 4) * 4}%)`;
 }
 
 // A visible stretch of one axis.
