@@ -1,0 +1,54 @@
+"""From a model's name to its exported methods."""
+
+from typing import Any
+
+from ptec.errors import PtecError, ShapeError
+from ptec.hf import encoders, hub, language, metadata, tokenizer
+from ptec.hf.source import Source
+from ptec.hf.tasks import Task, identify
+
+_DEFAULT_LENGTHS = {Task.LANGUAGE: 2048, Task.TEXT: 512}
+
+
+def _positions(model: Any) -> int | None:
+    """How many tokens the model was made for."""
+    count: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)  # RoBERTa and its kin count positions from after this.
+    return count - padding - 1 if count and padding is not None else count
+
+
+def _length(name: str, model: Any, asked: int | None, default: int) -> int:
+    most = _positions(model)
+    if asked and most and asked > most:
+        raise ShapeError(f"{name} has only {most} positions. Give a --max-length of at most that, not {asked}.")
+    return asked or min(default, most or default)
+
+
+def _add_tokenizer(source: Source, loaded: Any) -> None:
+    source.tokenizer_json = text = loaded.backend_tokenizer.to_str()
+    source.constant_methods[metadata.TOKENIZER_DIGEST] = tokenizer.digest(text.encode())
+
+
+def load(
+    name: str, *, max_length: int | None = None, quantize: str | None = None, trust_remote_code: bool = False
+) -> Source:
+    """Loads, quantizes and exports the model of that name on the Hub, or in that folder."""
+    if max_length is not None and max_length < 2:
+        raise ShapeError(f"--max-length must be at least 2, not {max_length}.")
+    with hub.quiet():
+        checkpoint = hub.Checkpoint(name, trust_remote_code)
+        task, auto_class = identify(name, checkpoint.config)
+        if task is Task.IMAGE and max_length:
+            raise PtecError(f"{name} classifies images, so it has no length. Leave out --max-length.")
+        model = checkpoint.model(auto_class)
+        if task is Task.IMAGE:
+            return encoders.image_classifier(model, checkpoint.settings("preprocessor_config.json"))
+        length, loaded = _length(name, model, max_length, _DEFAULT_LENGTHS[task]), checkpoint.tokenizer()
+        if task is Task.TEXT:
+            source = encoders.text_encoder(model, length)
+        else:
+            source = language.language_model(name, model, length, loaded)
+        if loaded is not None:
+            _add_tokenizer(source, loaded)
+        return source

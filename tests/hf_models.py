@@ -1,0 +1,43 @@
+"""Tiny models with random weights, saved as transformers saves them."""
+
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY = 320
+DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 2,
+}
+ENCODER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT_ENCODER = {**ENCODER, "vocab_size": VOCABULARY, "max_position_embeddings": 40, "initializer_range": 0.15}
+CHAT_TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}reply:"
+
+
+def tokenizer(text="the quick brown fox jumps over the lazy dog, and then some more of them"):
+    """Byte-level, and filled up to the models' vocabulary."""
+    inner = tokenizers.ByteLevelBPETokenizer()
+    inner.train_from_iterator([text], VOCABULARY, 1, show_progress=False, special_tokens=["<s>", "</s>", "<pad>"])
+    inner.add_tokens([f"<{n}>" for n in range(inner.get_vocab_size(), VOCABULARY)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner._tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def saved(folder, architecture, **settings):
+    """The model, after saving it in `folder`."""
+    torch.manual_seed(0)
+    kind = getattr(transformers, architecture)
+    model = kind(kind.config_class(**settings)).eval().requires_grad_(False)
+    model.save_pretrained(folder)
+    model.set_attn_implementation("eager")
+    return model
