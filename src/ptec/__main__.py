@@ -1,0 +1,5 @@
+"""`python -m ptec`."""
+
+from ptec.cli import main
+
+main()

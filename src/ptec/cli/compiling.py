@@ -1,0 +1,103 @@
+"""`ptec compile`."""
+
+import time
+from contextlib import ExitStack
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from ptec import files, report
+from ptec.cli import options
+from ptec.cli.terminal import progress, say
+from ptec.errors import PtecError
+from ptec.target import RELEASES, Target, selective
+
+# The compiler tells of a stage when it ends, and the display shows what comes next.
+_AFTER = {
+    "import": "Optimizing",
+    "optimize": "Choosing layouts",
+    "prepare": "Partitioning",
+    "delegate": "Choosing kernels",
+    "lower": "Planning the memory of",
+}
+
+
+class Backend(str, Enum):
+    xnnpack = "xnnpack"
+    portable = "portable"
+
+
+def compile(
+    source: options.Source,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .pte file to write.")],
+    backend: Annotated[Backend, Option(help="portable uses no delegate and only portable kernels.")] = Backend.xnnpack,
+    bound: options.Bound = None,
+    quantize: options.Quantize = None,
+    max_length: options.MaxLength = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    weights: Annotated[Path | None, Option(metavar="FILE.ptd", help="Write the weights to this file.")] = None,
+    page: Annotated[Path | None, Option("--report", metavar="PAGE", help="Write a report as a web page.")] = None,
+    no_guards: Annotated[bool, Option("--no-guards", help="Leave out the checks of sizes and assertions.")] = False,
+    runtime: options.Release = RELEASES[0],
+    operators: options.Operators = None,
+    write_operators: Annotated[Path | None, Option(metavar="FILE", help="List the operators that are used.")] = None,
+    alignment: Annotated[int, Option(metavar="BYTES", help="The alignment of tensors in planned memory.")] = 16,
+    unplanned: Annotated[
+        list[str] | None, Option(metavar="inputs|outputs|buffers", help="Let the app provide these. Can be repeated.")
+    ] = None,
+    memory_budget: Annotated[str | None, Option(metavar="SIZE", help="Most planned memory, as in 256KiB.")] = None,
+) -> None:
+    """Compile a model to a .pte file."""
+    started = time.monotonic()
+    outputs = {"--output": output, "--weights": weights, "--report": page, "--write-operators": write_operators}
+    options.require_writable(outputs, [options.source_file(source), operators])
+    _refuse_to_replace_models(outputs)
+    settings: dict[str, Any] = {
+        "backend": backend.value,
+        "bounds": options.parse_bounds(bound),
+        "guards": not no_guards,
+        "runtime": Target(runtime).release,
+        "operators": selective.read_operators(operators) if operators else None,
+        "alignment": alignment,
+        "unplanned": [kind for kinds in unplanned or () for kind in kinds.split(",")],
+        "memory_budget": options.parse_bytes(memory_budget),
+    }
+    with progress(f"Loading {source}") as show, ExitStack() as stack:
+        from ptec.api import compiler
+        from ptec.cli import sources
+
+        loaded = sources.load(source, quantize, max_length, trust_remote_code)
+        show("Importing the graph")
+        program = compiler.compile(
+            loaded.model.programs,
+            constant_methods=loaded.model.constants,
+            _observer=lambda stage, function: show(f"{_AFTER.get(stage, 'Compiling')} {function.name}"),
+            **settings,
+            **({"quantize": loaded.quantize} if loaded.quantize else {}),
+        )
+        show(f"Writing {output}")
+        # The other files take their places only once the program has.
+        tokenizer = stack.enter_context(loaded.saving_tokenizer(output))
+        if page:
+            text = report.html(program._executable, program._notes, name=output.name)
+            _stage(stack, page, text)
+        if write_operators:
+            _stage(stack, write_operators, selective.operator_list(program.operators) + "\n")
+        program.save(output, weights=weights)
+    written = ", ".join(str(path) for path in (*outputs.values(), tokenizer) if path)
+    say(f"{program}\nWrote {written} in {time.monotonic() - started:.1f} s")
+
+
+def _stage(stack: ExitStack, path: Path, text: str) -> None:
+    file = stack.enter_context(files.atomic_write(path))
+    file.write(text.encode(errors="replace"))
+    file.flush()
+
+
+def _refuse_to_replace_models(outputs: dict[str, Path | None]) -> None:
+    """The source may read other files than itself."""
+    for flag, path in outputs.items():
+        if path and path.is_file() and (path.suffix == ".py" or files.describe(path) == files.PT2):
+            raise PtecError(f"{flag} {path} would overwrite a model's source. Choose another name.")

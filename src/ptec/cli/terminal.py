@@ -1,0 +1,41 @@
+"""Everything that the command prints. A model or a file chooses much of it, so none is markup or terminal control."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ptec.pte.text import printable
+
+
+def safe(text: str) -> str:
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+
+
+def say(text: str = "", end: str = "\n") -> None:
+    print(safe(text), end=end, flush=True)
+
+
+def complain(kind: str, text: str) -> None:
+    print(f"{kind}: {safe(text)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(first: str) -> Iterator[Callable[[str], None]]:
+    """On a terminal, a line that shows the current step and goes away afterwards. Gives the way to name the next."""
+    if not sys.stderr.isatty():
+        yield lambda _step: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    # A descriptor of its own, since stderr is diverted while the runtime runs.
+    with (
+        open(os.dup(sys.stderr.fileno()), "w", errors="replace") as stream,
+        Progress(
+            *columns, console=Console(file=stream), transient=True, redirect_stdout=sys.stdout.isatty()
+        ) as display,
+    ):
+        task = display.add_task(printable(first))
+        yield lambda step: display.update(task, description=printable(step))

@@ -1,0 +1,106 @@
+"""A file loaded on the runtime."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ptec import files, versions
+from ptec.errors import BadFileError, PtecError
+from ptec.pte import reader
+from ptec.pte.delegates import Interfaces
+from ptec.pte.model import Executable, KernelCall, Method, Tensor
+from ptec.report.description import _external_keys
+from ptec.runtime.inputs import conform
+from ptec.runtime.log import RunError, quietly
+
+_LIBRARIES = {
+    "quantized_decomposed": "executorch.kernels.quantized",
+    "llama": "executorch.extension.llm.custom_ops.custom_ops",
+}
+
+
+@cache
+def bindings() -> Any:
+    versions.require_executorch()
+    importlib.import_module("torch")  # The extension links against it.
+    try:
+        # The documented module adds only a warning, for which it imports all of ExecuTorch's compiler.
+        return importlib.import_module("executorch.extension.pybindings._portable_lib")
+    except ImportError:
+        return importlib.import_module("executorch.extension.pybindings.portable_lib")
+
+
+def _require_kernels(executable: Executable, path: Path) -> None:
+    methods, runtime = executable.methods, bindings()
+    kernels = {call.operator for method in methods for call in method.instructions if isinstance(call, KernelCall)}
+    for namespace in _LIBRARIES.keys() & {kernel.partition("::")[0] for kernel in kernels}:
+        importlib.import_module(_LIBRARIES[namespace])
+    needed = kernels | {delegate.backend for method in methods for delegate in method.delegates}
+    if missing := needed - {*runtime._get_operator_names(), *runtime._get_registered_backend_names()}:
+        raise RunError(
+            f"Cannot run {path} here: the installed ExecuTorch lacks {', '.join(sorted(missing))}. "
+            "Run it in an app that links them."
+        )
+
+
+def _weights_file(executable: Executable, path: Path, given: files.StrPath | None) -> Path | None:
+    if given is None and not _external_keys(executable, Interfaces()):
+        return None
+    weights = path.with_suffix(".ptd") if given is None else Path(given)
+    if (kind := files.describe(weights)) != files.PTD:
+        raise BadFileError(f"Cannot read {weights} as the weights of {path}: it is {kind}. Name them with --weights.")
+    return weights
+
+
+class Session:
+    """Methods keep their state between calls. Without `weights`, a file that needs them takes the `.ptd` beside it."""
+
+    def __init__(self, path: files.StrPath, weights: files.StrPath | None = None, *, profile: bool = False) -> None:
+        self.path = Path(path)
+        self.executable = reader.read(path)
+        self.methods = {method.name: method for method in self.executable.methods}
+        weights = _weights_file(self.executable, self.path, weights)
+        # Of Python's two loaders, one shares arenas between methods and the other takes a .ptd file.
+        self.shares_state = weights is None
+        with quietly(f"The runtime cannot load {path}"):
+            _require_kernels(self.executable, self.path)
+            options = {"enable_etdump": profile, "program_verification": bindings().Verification.InternalConsistency}
+            if weights is None:
+                self.loaded = bindings()._load_program(os.fsencode(path), **options)
+            else:
+                self.loaded = bindings()._load_for_executorch(os.fsencode(path), os.fsencode(weights), **options)
+            # Loading a method resets the state that it shares, so those that have any are loaded before any call.
+            self._callables = {name: self._load(name) for name, method in self.methods.items() if _has_state(method)}
+
+    def _load(self, name: str) -> Any:
+        if self.shares_state:
+            return self.loaded.load_method(name)
+        return lambda inputs: self.loaded.run_method(name, inputs)
+
+    def method(self, name: str | None = None) -> Method:
+        """By default `forward`, or else the only method that takes inputs."""
+        if name is None:
+            likely = [method.name for method in self.methods.values() if method.inputs] or list(self.methods)
+            name = likely[0] if len(likely) == 1 else "forward"
+        if name not in self.methods:
+            raise PtecError(f"{self.path} has no method {name!r}. Its methods are: {', '.join(self.methods)}.")
+        return self.methods[name]
+
+    def call(self, name: str, inputs: Sequence[Any] = ()) -> list[Any]:
+        """Takes and gives flat lists. An input that the method changes is changed for the caller."""
+        ready = conform(self.method(name), inputs)
+        with quietly(f"The method {name} failed"):
+            if name not in self._callables:
+                self._callables[name] = self._load(name)
+            outputs = list(self._callables[name](ready))
+        for given, used in zip(inputs, ready, strict=True):
+            if used is not given and not given.equal(used):
+                given.detach().copy_(used)
+        return outputs
+
+
+def _has_state(method: Method) -> bool:
+    return any(isinstance(value, Tensor) and value.allocation and value.data for value in method.values)
