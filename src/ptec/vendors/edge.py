@@ -1,0 +1,76 @@
+"""Stock's edge dialect, restated in the ATen operators that the frontend imports."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from ptec.vendors.delegates import CALL_DELEGATE, Lowered
+
+# Layouts are ours to choose, so these are the plain operators again.
+_WITHOUT_DIM_ORDER = {
+    "_to_dim_order_copy": (torch.ops.aten._to_copy.default, ("dtype",)),
+    "_clone_dim_order": (torch.ops.aten.clone.default, ()),
+    "_empty_dim_order": (torch.ops.aten.empty.memory_format, ("dtype",)),
+}
+
+
+def graphs(program: ExportedProgram) -> list[fx.Graph]:
+    """The program's graph, and those of its branches and loops."""
+    return [module.graph for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)]
+
+
+def _is_edge_operator(target: Any) -> bool:
+    return type(target).__module__.startswith("executorch.exir.dialects.")
+
+
+def _is_delegate(target: Any) -> bool:
+    return getattr(target, "__name__", "") == CALL_DELEGATE
+
+
+def lowered_modules(program: ExportedProgram) -> list[Any]:
+    """Stock's record of each delegate that the program calls."""
+    calls = [node for graph in graphs(program) for node in graph.nodes if _is_delegate(node.target)]
+    return [getattr(node.graph.owning_module, node.args[0].target) for node in calls]
+
+
+def _restate(node: fx.Node) -> None:
+    node.target = op = node.target._op  # type: ignore[union-attr]
+    if op.namespace == "dim_order_ops":
+        node.target, kept = _WITHOUT_DIM_ORDER[op._opname]
+        node.kwargs = {name: value for name, value in node.kwargs.items() if name in kept}
+
+
+def _restated(module: fx.GraphModule) -> fx.GraphModule:
+    graph, attributes = fx.Graph(), {}
+    graph.output(graph.graph_copy(module.graph, copies := {}))
+    for old, new in copies.items():
+        new.name = old.name
+    for node in graph.find_nodes(op="get_attr"):
+        attribute = fx.graph_module._get_attr(module, node.target)
+        attributes[node.target] = _restated(attribute) if isinstance(attribute, fx.GraphModule) else attribute
+    for node in list(graph.nodes):
+        if _is_edge_operator(node.target):
+            _restate(node)
+        elif _is_delegate(node.target):
+            # One for each call, since the same module may be called with other shapes.
+            attributes[name := f"lowered_for_{node.name}"] = Lowered(attributes[node.args[0].target], node)
+            with graph.inserting_before(node):
+                node.update_arg(0, graph.get_attr(name))
+    return fx.GraphModule(attributes, graph)
+
+
+def importable(program: ExportedProgram, source: ExportedProgram | None = None) -> ExportedProgram:
+    """`program` itself, if stock has had no hand in it. `source` is the export that it was made from."""
+    targets = {node.target for graph in graphs(program) for node in graph.nodes}
+    if source is None and not any(_is_edge_operator(target) or _is_delegate(target) for target in targets):
+        return program
+    restated = copy.copy(program)
+    restated._graph_module = _restated(program.graph_module)
+    if source is not None and source.graph_signature.user_inputs == program.graph_signature.user_inputs:
+        # Stock drops what export assumed of the sizes, and may widen their ranges.
+        restated._guards_code = source._guards_code
+        restated._range_constraints = program.range_constraints | source.range_constraints
+    return restated

@@ -1,0 +1,121 @@
+"""The steps that only stock ExecuTorch can take: making its edge dialect, and running passes and partitioners on it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
+
+from ptec.errors import PtecError, ShapeError, UnsupportedError
+from ptec.frontend.symbolic import range_of
+from ptec.vendors.edge import graphs
+from ptec.versions import require_executorch
+
+Programs = dict[str, ExportedProgram]
+
+_TAG = "delegation_tag"
+_LONGEST_CAUSE = 600
+
+
+@contextmanager
+def _step(doing: str, advice: str) -> Iterator[None]:
+    require_executorch()
+    try:
+        yield
+    except PtecError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:_LONGEST_CAUSE].strip()
+        raise UnsupportedError(f"Stock ExecuTorch failed while {doing}. {advice}\n{cause}") from error
+
+
+def _config(**options: Any) -> Any:
+    """Stock's verifier is off: it rejects much that we can compile, and we refuse what we cannot."""
+    from executorch.exir import EdgeCompileConfig
+
+    return EdgeCompileConfig(_check_ir_validity=False, **options)
+
+
+def to_edge(
+    program: ExportedProgram,
+    partitioners: Sequence[Any],
+    preserve_ops: Sequence[Any] = (),
+    skip_dim_order: bool = False,
+) -> ExportedProgram:
+    """The operators that the partitioners ask for stay whole."""
+    with _step("making its edge dialect", "Only passes and other vendors' partitioners need that."):
+        # The public function would go on to partition, and then reject whatever whole operators are left.
+        from executorch.exir.program._program import _gen_edge_manager_for_partitioners as make
+
+        config = _config(preserve_ops=list(preserve_ops), _skip_dim_order=skip_dim_order)
+        edge: ExportedProgram = make({"forward": partitioners}, {"forward": program}, config, None).exported_program()
+    return edge
+
+
+def transform(program: ExportedProgram, passes: Any) -> ExportedProgram:
+    """`passes` is a sequence of them, or a pass manager."""
+    with _step("running the passes", "They are given the edge dialect."):
+        from executorch.exir import EdgeProgramManager
+
+        manager = EdgeProgramManager(program, compile_config=_config())
+        result: ExportedProgram = manager.transform(passes).exported_program()
+    return result
+
+
+def to_backend(programs: Programs, partitioners: Mapping[str, Any]) -> Programs:
+    """All methods go together, since a backend may share weights among them."""
+    names = ", ".join(sorted({type(partitioner).__name__ for partitioner in partitioners.values()}))
+    for name in partitioners:
+        _require_bounds(programs[name], names)
+    with _step(f"lowering with {names}", "Keep the operator at fault from that partitioner, or use another backend."):
+        from executorch.exir.backend import backend_api
+
+        careful = {name: _Careful(partitioner) for name, partitioner in partitioners.items()}
+        return dict(backend_api.to_backend(backend_api.MethodProgramsPartitionerSpec(programs, careful)))
+
+
+def _require_bounds(program: ExportedProgram, partitioner: str) -> None:
+    """A backend sizes its own memory, and takes the example's size for a bound that the export lacks."""
+    for node in program.graph.find_nodes(op="placeholder"):
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            if isinstance(size, torch.SymInt) and math.isinf(
+                range_of(size.node.shape_env.bound_sympy(size.node.expr))[1]
+            ):
+                raise ShapeError(
+                    f"No upper bound for axis {axis} of input {node.name!r}, and {partitioner} sees only the bounds "
+                    f'of the export itself. Export with {{{axis}: Dim("name", max=...)}} for {node.name}.'
+                )
+
+
+class _Careful:
+    """A partitioner, less its partitions that would return no tensor. Backends fail on those, and sizes are cheap."""
+
+    def __init__(self, partitioner: Any) -> None:
+        self._partitioner = partitioner
+
+    def __repr__(self) -> str:
+        return repr(self._partitioner)
+
+    def __call__(self, program: ExportedProgram) -> Any:
+        result = self._partitioner(program)
+        partitions = defaultdict(list)
+        for graph in graphs(result.tagged_exported_program):
+            for node in graph.nodes:
+                partitions[node.meta.get(_TAG)].append(node)
+        for tag in list(result.partition_tags):
+            if not any(map(_returns_tensor, partitions[tag])):
+                del result.partition_tags[tag]
+                for node in partitions[tag]:
+                    del node.meta[_TAG]
+        return result
+
+
+def _returns_tensor(node: fx.Node) -> bool:
+    is_result = any(user.meta.get(_TAG) != node.meta[_TAG] for user in node.users)
+    is_tensor = any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(node.meta.get("val")))
+    return node.op == "call_function" and is_result and is_tensor
