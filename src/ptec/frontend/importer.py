@@ -1,6 +1,6 @@
 """Lowering one ATen call to the IR: by a rule of ours, a runtime kernel, or PyTorch's decomposition."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -11,11 +11,12 @@ from torch.fx.node import map_aggregate
 from ptec.dtypes import HALVES, DType
 from ptec.errors import UnsupportedError
 from ptec.frontend import custom, tracing
+from ptec.frontend.complex_pairs import ComplexBuilder, is_complex
 from ptec.frontend.registry import Rule, rules_for
 from ptec.frontend.symbolic import SYMBOLIC
 from ptec.frontend.tracing import Arguments, Trace, leaves
 from ptec.ir import Function, TensorType, Value
-from ptec.ops import Builder, from_torch
+from ptec.ops import from_torch
 from ptec.ops.calls import torch_operator
 from ptec.target import Kernel, Target
 
@@ -44,7 +45,7 @@ def _complete(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Ar
     return tuple(positional), named
 
 
-class Importer(Builder):
+class Importer(ComplexBuilder):
     """The builder that rules are given. It also knows the call being lowered, and can lower further calls."""
 
     def __init__(self, function: Function, target: Target, inline: Callable[["Importer", Trace, list[Any]], Any]):
@@ -55,6 +56,15 @@ class Importer(Builder):
         self._recorded: Callable[[], Trace] = NotImplemented
         # Set by the rules of operators that write to an argument without declaring it: by position, the new value.
         self.side_effects: dict[int, Value] = {}
+
+    @property
+    def operator(self) -> OpOverload:
+        return cast(OpOverload, self._active[-1][0])
+
+    @property
+    def recorded(self) -> Trace:
+        """The call's results as fake tensors."""
+        return self._recorded()
 
     @property
     def dtype(self) -> DType:
@@ -101,14 +111,20 @@ class Importer(Builder):
         self._recorded = lambda: recorded or self._cached(tracing.fake_results, op, arguments)
         self._active.append(call)
         try:
-            return self._first_way(op, arguments)
+            return self._first_way(self._ways(op, any(map(is_complex, leaves(arguments)))), arguments)
         finally:
             self._recorded = outer
             self._active.pop()
 
-    def _first_way(self, op: OpOverload, arguments: Arguments) -> Any:
+    def as_for_reals(self, *args: Any, **kwargs: Any) -> Any:
+        """The rule for a complex call that the operator's ordinary rules are right for."""
+        schema = self.operator._schema
+        ways = (partial(self._by_rule, rule) for rule in rules_for(schema.name, schema.overload_name))
+        return self._first_way(ways, (args, kwargs))
+
+    def _first_way(self, ways: Iterable[Callable[[Arguments], Any]], arguments: Arguments) -> Any:
         reasons = []
-        for way in self._ways(op):
+        for way in ways:
             last = self.anchor.previous
             try:
                 if (result := way(arguments)) is not NotImplemented:
@@ -119,11 +135,12 @@ class Importer(Builder):
                 self.anchor.previous.erase()
         raise reasons[0] if reasons else UnsupportedError("the runtime has no kernel for it")
 
-    def _ways(self, op: OpOverload) -> Iterator[Callable[[Arguments], Any]]:
-        schema = op._schema
-        for rule in rules_for(schema.name, schema.overload_name):
+    def _ways(self, op: OpOverload, takes_complex: bool) -> Iterator[Callable[[Arguments], Any]]:
+        schema, is_builtin = op._schema, op.namespace in ("aten", "prims")
+        family = f"complex::{op._opname}" if takes_complex and is_builtin else schema.name
+        for rule in rules_for(family, schema.overload_name):
             yield partial(self._by_rule, rule)
-        if _RANDOM not in op.tags and op.namespace in ("aten", "prims"):
+        if _RANDOM not in op.tags and is_builtin:
             yield partial(self._by_folding, op)
         overload = f".{schema.overload_name}" if schema.overload_name else ""
         for name in (schema.name, f"{schema.name}_copy"):
@@ -132,7 +149,7 @@ class Importer(Builder):
                 yield partial(self._by_kernel, kernel, op, widen=True)
         for decomposition in tracing.decompositions(op):
             yield partial(self._by_decomposition, decomposition)
-        if op.namespace not in ("aten", "prims"):
+        if not is_builtin:
             yield lambda arguments: self._by_kernel(custom.out_variant(op, self.target), op, arguments, widen=False)
 
     def _widen(self, arguments: Arguments) -> Arguments:

@@ -11,6 +11,7 @@ from ptec.errors import ShapeError, UnsupportedError
 from ptec.frontend import rules as _rules  # noqa: F401 (importing registers them)
 from ptec.frontend.aliasing import Variable
 from ptec.frontend.assumptions import guard_assumptions
+from ptec.frontend.complex_pairs import is_complex
 from ptec.frontend.dims import Bounds, declare_dims
 from ptec.frontend.importer import Importer
 from ptec.frontend.symbolic import SYMBOLIC, Symbols
@@ -72,8 +73,11 @@ class _ProgramImport:
             literal = spec.arg.value if isinstance(spec.arg, ConstantArgument) else fake
             self.function.inputs.append(Input(name, literal))
             return literal
-        if fake.is_complex() or fake.layout is not torch.strided:
-            raise UnsupportedError(f"The input {name!r} is complex or sparse. Pass it as dense, real tensors.")
+        if fake.is_complex():
+            raise UnsupportedError(f"The input {name!r} is complex. Pass torch.view_as_real of it, and call "
+                                   "torch.view_as_complex in the model.")  # fmt: skip
+        if fake.layout is not torch.strided:
+            raise UnsupportedError(f"The input {name!r} is sparse. Pass it as dense tensors.")
         dtype, shape = self.symbols.type_of(fake)
         order = _CHANNELS_LAST if _is_channels_last(fake) else None
         value = Value(TensorType(dtype, tuple(shape[axis] for axis in order) if order else shape))
@@ -92,14 +96,19 @@ class _ProgramImport:
         place = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
         if place not in self.stored:
             value = self.b.constant(tensor, name)
+            held = value
             if name in self.shared_state:
-                value = self._state(name, value)
-            self.stored[place] = name, Variable(value), value
+                held = self._state(name, value)
+                value = self.b.as_complex(held) if tensor.is_complex() else held
+            self.stored[place] = name, Variable(value), held
         return self.stored[place][1]
 
     def _state(self, name: str, constant: Value) -> Value:
-        # Copied, because the caller may well run the module before saving.
-        initial = Weight.of(constant.weight.tensor().clone())
+        """The initial value is copied, because the caller may well run the module before saving."""
+        constant = self.b.as_real(constant)
+        tensor = constant.weight.tensor()
+        is_zeros = not tensor.reshape(-1).contiguous().view(torch.uint8).any()  # As a large cache is.
+        initial = Weight.of(tensor.new_zeros(()).expand(tensor.shape) if is_zeros else tensor.clone())
         parameter = Value(constant.type)
         self.function.body.parameters.append(parameter)
         self.function.states[parameter] = State(name, constant.type, initial)
@@ -112,6 +121,9 @@ class _ProgramImport:
             variable.write(self.b, value)
         for spec, result in outputs:
             if spec.kind is OutputKind.USER_OUTPUT and isinstance(result, Variable):
+                if is_complex(result.read()):
+                    raise UnsupportedError(f"Output {len(function.outputs)} of {function.name} is complex. "
+                                           "Return torch.view_as_real of it.")  # fmt: skip
                 function.outputs.append(Output(len(results)))
                 results.append(result.read())
             elif spec.kind is OutputKind.USER_OUTPUT:
@@ -124,7 +136,7 @@ class _ProgramImport:
             if variable.version:
                 self._refuse_overlap(place, name)
                 function.updates[value if value in function.states else self._state(name, value)] = len(results)
-                results.append(variable.read())
+                results.append(self.b.as_real(variable.read()))
         function.body.end.set_inputs(results)
         function.body.end.attrs["scalars"] = tuple(output.literal for output in function.outputs)
 

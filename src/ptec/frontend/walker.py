@@ -1,7 +1,7 @@
 """Importing a traced graph node by node, with its views, mutation and data-dependent sizes."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch.fx.node import map_aggregate, map_arg
 from ptec import shapes
 from ptec.errors import UnsupportedError
 from ptec.frontend.aliasing import Variable, aliased_operands
+from ptec.frontend.complex_pairs import is_complex
+from ptec.frontend.complex_views import ComplexView
 from ptec.frontend.higher_order import HIGHER_ORDER
 from ptec.frontend.importer import Importer
 from ptec.frontend.origins import origin_of
@@ -25,6 +27,8 @@ from ptec.ops import from_torch
 from ptec.ops.refusals import Refusals
 
 _ASSERT = torch.ops.aten._assert_scalar.default
+# It writes to arguments that it does not return, which its rule reports as side effects.
+_TRACKING = (torch.ops.aten._native_batch_norm_legit.default,)
 
 
 def read(tree: Any) -> Any:
@@ -60,6 +64,12 @@ def _is_view_of(value: Any, operands: list[Any]) -> bool:
     while isinstance(value, Value) and value not in operands and value.node and Trait.MOVES in value.node.op.traits:
         value = value.node.inputs[0]
     return isinstance(value, Value) and (value in operands or value.is_constant)
+
+
+def _view_of(parent: Variable, value: Value, view: Callable[[Value], Value], op: OpOverload) -> Variable:
+    if is_complex(value) or is_complex(parent.read()):
+        return ComplexView(value, parent, view, op._opname)
+    return Variable(value, parent, view)
 
 
 class Walker:
@@ -114,7 +124,7 @@ class Walker:
         return fake
 
     def _call(self, node: fx.Node, env: dict[fx.Node, Any]) -> Any:
-        target = node.target
+        target, known = node.target, self.b.function.symbol_count
         args, kwargs = map_arg((node.args, node.kwargs), env.__getitem__)
         if target is operator.getitem:
             return args[0][args[1]]
@@ -124,29 +134,24 @@ class Walker:
             return self._operator(node, target, args, kwargs, env)
         name = getattr(target, "__name__", "")
         if isinstance(target, HigherOrderOperator) and name in HIGHER_ORDER:
-            return self._settle(node, HIGHER_ORDER[name](self, *args, **kwargs))
+            return self._settle(node, HIGHER_ORDER[name](self, *args, **kwargs), known)
         if name in SCALAR_FUNCTIONS and not any(isinstance(leaf, Variable) for leaf in leaves(args)):
             return SCALAR_FUNCTIONS[name](*args)
         raise UnsupportedError("the runtime has nothing like it")
 
     def _operator(self, node: fx.Node, op: OpOverload, args: Any, kwargs: Any, env: dict[fx.Node, Any]) -> Any:
-        recorded = Trace(node.meta["val"], self.symbols) if "val" in node.meta else None
-        if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
-            outs = [a.name for a in op._schema.arguments if a.is_out]
-            written = [kwargs[name] for name in outs] or args[0]
-            inputs = {name: value for name, value in kwargs.items() if name not in outs}
-            results = self.b.lower(_functional(op), read(args), read(inputs), recorded)
-            for variable, value in zip(leaves(written), leaves(results), strict=True):
-                variable.write(self.b, value)
-            return written[0] if len(outs) == 1 else written
-        op = _functional(op) if op._schema.is_mutable else op
-        self.b.side_effects = {}
+        recorded = Trace(node.meta["val"], self.symbols, node) if "val" in node.meta else None
+        if torch.Tag.inplace_view in op.tags:
+            op = _functional(op)
+        elif op._schema.is_mutable and op not in _TRACKING:
+            return self._in_place(op, args, kwargs, recorded)
+        self.b.side_effects, known = {}, self.b.function.symbol_count
         results = self.b.lower(op, read(args), read(kwargs), recorded)
         for position, value in self.b.side_effects.items():
             args[position].write(self.b, value)
         parents = self._aliased(node, op, results, variables(read((args, kwargs)))) if self._mutates else []
         if not any(parents):
-            return self._settle(node, fresh(results))
+            return self._settle(node, fresh(results), known)
 
         def view(index: int, parent: fx.Node, base: Value) -> Value:
             operands = map_arg((node.args, node.kwargs), lambda n: base if n is parent else read(env[n]))
@@ -155,12 +160,21 @@ class Walker:
 
         types = {parent: env[parent].read().type for parent in parents if parent}
         tracked = [
-            Variable(value, env[parent], partial(view, index, parent)) if parent else fresh(value)
+            _view_of(env[parent], value, partial(view, index, parent), op) if parent else fresh(value)
             for index, (value, parent) in enumerate(zip(leaves(results), parents, strict=True))
         ]
         for fake, value in zip(leaves(node.meta.get("val")), leaves(results), strict=False):
             self._learn(fake, value)
         return tracked[0] if isinstance(results, Value) else tracked
+
+    def _in_place(self, op: OpOverload, args: Any, kwargs: Any, recorded: Trace | None) -> Any:
+        outs = [a.name for a in op._schema.arguments if a.is_out]
+        written = [kwargs[name] for name in outs] or args[0]
+        inputs = {name: value for name, value in kwargs.items() if name not in outs}
+        results = self.b.lower(_functional(op), read(args), read(inputs), recorded)
+        for variable, value in zip(leaves(written), leaves(results), strict=True):
+            variable.write(self.b, value)
+        return written[0] if len(outs) == 1 else written
 
     def _aliased(self, node: fx.Node, op: OpOverload, results: Any, operands: list[Any]) -> list[Any]:
         """For each result, the operand that it is a view of."""
@@ -180,9 +194,13 @@ class Walker:
         elif isinstance(fake, SYMBOLIC) and fake.node.expr.is_Symbol:
             self.symbols.known.setdefault(fake.node.expr, value)
 
-    def _settle(self, node: fx.Node, results: Any) -> Any:
-        """Gives the results' data-dependent sizes the ranges, or the values, that the graph says they have."""
-        if not node.meta.get("unbacked_bindings"):
+    def _settle(self, node: fx.Node, results: Any, known: int) -> Any:
+        """Gives the results' data-dependent sizes the ranges, or the values, that the graph says they have.
+
+        Strict export does not mark the nodes that have such sizes, so `known` counts the symbols before this one.
+        """
+        has_new_sizes = node.meta.get("unbacked_bindings") or self.b.function.symbol_count > known
+        if not has_new_sizes or node.meta.get("val") is None:
             return results
         fakes = iter(leaves(node.meta["val"]))
 

@@ -9,6 +9,7 @@ from ptec import ops, shapes
 from ptec.frontend.importer import Importer
 from ptec.frontend.registry import rule
 from ptec.ir import Value
+from ptec.shapes import Dim
 
 
 def _affine(b: Importer, x: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -58,6 +59,14 @@ def group_norm(b: Importer, x: Value, groups: int, weight: Any, bias: Any, eps: 
     return _affine(b, normal, _per_channel(b, x, weight), _per_channel(b, x, bias))
 
 
+@rule("native_group_norm")
+def group_norm_with_statistics(b: Importer, x: Value, weight: Any, bias: Any, *options: Any) -> tuple[Value, ...]:
+    batch, channels, area, groups, eps = options
+    mean, variance = moments(b, b.reshape(x, (batch, groups, channels // groups * area)), [2])
+    statistics = [b.squeeze(vector, 2) for vector in (mean, b.elementwise("rsqrt", b.add(variance, eps)))]
+    return group_norm(b, x, groups, weight, bias, eps), *statistics
+
+
 def _by_statistics(b: Importer, x: Value, weight: Any, bias: Any, mean: Value, variance: Value, eps: float) -> Value:
     """One scale and one shift for each channel, which a convolution before it can absorb."""
     weight, bias, mean, variance = (_per_channel(b, x, vector) for vector in (weight, bias, mean, variance))
@@ -65,30 +74,56 @@ def _by_statistics(b: Importer, x: Value, weight: Any, bias: Any, mean: Value, v
     return b.add(b.mul(x, scale), b.sub(bias or 0, b.mul(mean, scale)))
 
 
-def _track(b: Importer, running: Sequence[Any], observed: Sequence[Value], count: shapes.Dim, momentum: float) -> None:
-    """Moves the running statistics, the fourth and fifth arguments, towards the observed ones."""
+def _tracked(b: Importer, running: Sequence[Any], observed: Sequence[Value], count: Dim, momentum: float) -> list[Any]:
+    """The running mean and variance, moved towards the observed ones."""
     unbiased = observed[0], b.mul(observed[1], count / shapes.maximum(count - 1, 1))
-    for position, (old, new) in enumerate(zip(running, unbiased, strict=True), 3):
-        if old:
-            new = b.reshape(b.reduce(ops.MEAN, new, [0]), old.shape)
-            b.side_effects[position] = b.add(b.mul(b.cast(old, new.dtype), 1 - momentum), b.mul(new, momentum))
+
+    def moved(old: Value, new: Value) -> Value:
+        new = b.reshape(b.reduce(ops.MEAN, new, [0]), old.shape)
+        return b.add(b.mul(b.cast(old, new.dtype), 1 - momentum), b.mul(new, momentum))
+
+    return [old and moved(old, new) for old, new in zip(running, unbiased, strict=True)]
+
+
+def _write_back(b: Importer, running: Sequence[Value | None]) -> None:
+    """The running statistics are the fourth and fifth arguments."""
+    b.side_effects |= {position: new for position, new in enumerate(running, 3) if new}
+
+
+@rule("_native_batch_norm_legit_functional")
+def pure_batch_norm(b: Importer, x: Value, weight: Any, bias: Any, *options: Any) -> tuple[Value, ...]:
+    """The result, the batch's mean and inverse deviation if it is training, and the new running statistics."""
+    *running, training, momentum, eps = options[:5]
+    if not training:
+        nothing = b.full([0], 0, x.dtype)
+        return _by_statistics(b, x, weight, bias, running[0], running[1], eps), nothing, nothing, *running
+    mean, variance = observed = moments(b, x, [0, *range(2, x.rank)])
+    saved = [b.reshape(vector, x.shape[1:2]) for vector in (mean, b.elementwise("rsqrt", b.add(variance, eps)))]
+    running = _tracked(b, running, observed, x.numel // x.shape[1], momentum)
+    return _by_statistics(b, x, weight, bias, mean, variance, eps), *saved, *running
+
+
+@rule("native_batch_norm", "_native_batch_norm_legit.default")
+def native_batch_norm(b: Importer, x: Value, weight: Any, bias: Any, *options: Any) -> tuple[Value, ...]:
+    results = pure_batch_norm(b, x, weight, bias, *options)
+    if options[2]:
+        _write_back(b, results[3:])
+    return results[:3]
 
 
 @rule("batch_norm")
-def batch_norm(b: Importer, x: Value, weight: Any, bias: Any, *options: Any) -> Value:
-    *running, training, momentum, eps = options[:5]
-    if not training:
-        return _by_statistics(b, x, weight, bias, running[0], running[1], eps)
-    observed = moments(b, x, [0, *range(2, x.rank)])
-    _track(b, running, observed, x.numel // x.shape[1], momentum)
-    return _by_statistics(b, x, weight, bias, *observed, eps)
+def batch_norm(b: Importer, *arguments: Any) -> Value:
+    return native_batch_norm(b, *arguments)[0]
+
+
+@rule("_native_batch_norm_legit.no_stats")
+def untracked_batch_norm(b: Importer, x: Value, weight: Any, bias: Any, *options: Any) -> tuple[Value, ...]:
+    return native_batch_norm(b, x, weight, bias, None, None, *options)
 
 
 @rule("_native_batch_norm_legit_no_training")
-def frozen_batch_norm(b: Importer, x: Value, weight: Any, bias: Any, *options: Any) -> tuple[Value, Value, Value]:
-    mean, variance, _, eps = options
-    nothing = b.full([0], 0, x.dtype)
-    return _by_statistics(b, x, weight, bias, mean, variance, eps), nothing, nothing
+def frozen_batch_norm(b: Importer, x: Value, weight: Any, bias: Any, *options: Any) -> tuple[Value, ...]:
+    return native_batch_norm(b, x, weight, bias, *options[:2], False, *options[2:])
 
 
 @rule("instance_norm")
@@ -97,6 +132,6 @@ def instance_norm(b: Importer, x: Value, weight: Any, bias: Any, *options: Any) 
     if not own_statistics:
         return _by_statistics(b, x, weight, bias, running[0], running[1], eps)
     mean, variance = moments(b, x, range(2, x.rank))
-    _track(b, running, (mean, variance), shapes.product(x.shape[2:]), momentum)
+    _write_back(b, _tracked(b, running, (mean, variance), shapes.product(x.shape[2:]), momentum))
     normal = b.mul(b.sub(x, mean), b.elementwise("rsqrt", b.add(variance, eps)))
     return _affine(b, normal, _per_channel(b, x, weight), _per_channel(b, x, bias))
