@@ -138,10 +138,10 @@ class Importer(ComplexBuilder):
     def _ways(self, op: OpOverload, takes_complex: bool) -> Iterator[Callable[[Arguments], Any]]:
         schema, is_builtin = op._schema, op.namespace in ("aten", "prims")
         family = f"complex::{op._opname}" if takes_complex and is_builtin else schema.name
-        for rule in rules_for(family, schema.overload_name):
-            yield partial(self._by_rule, rule)
-        if _RANDOM not in op.tags and is_builtin:
-            yield partial(self._by_folding, op)
+        rules = rules_for(family, schema.overload_name)
+        by_rules = [partial(self._by_rule, rule) for rule in rules]
+        folding = [partial(self._by_folding, op)] if _RANDOM not in op.tags and is_builtin else []
+        yield from folding + by_rules if any(rule.costly for rule in rules) else by_rules + folding
         overload = f".{schema.overload_name}" if schema.overload_name else ""
         for name in (schema.name, f"{schema.name}_copy"):
             if kernel := self.target.for_functional(name + overload):
