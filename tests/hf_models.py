@@ -4,6 +4,8 @@ import tokenizers
 import torch
 import transformers
 
+import ptec
+
 VOCABULARY = 320
 DECODER = {
     "vocab_size": VOCABULARY,
@@ -41,3 +43,10 @@ def saved(folder, architecture, **settings):
     model.save_pretrained(folder)
     model.set_attn_implementation("eager")
     return model
+
+
+def compile_to(source, path, weights=None):
+    program = ptec.compile(source.methods, constant_methods=source.constant_methods)
+    with source.saving_tokenizer(path):
+        program.save(path, weights=weights)
+    return path

@@ -1,1 +1,144 @@
-def generate(): ...
+"""Streaming text from a language model's file."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptec import files
+from ptec.dtypes import DType
+from ptec.errors import BadFileError, PtecError
+from ptec.files import StrPath
+from ptec.hf import hub, metadata, tokenizer
+from ptec.runtime.inputs import tensor_inputs
+from ptec.runtime.session import Session
+
+
+class LanguageModel:
+    """Any file that follows the conventions of ExecuTorch's TextLLMRunner and has a cache, ours or not."""
+
+    def __init__(self, path: StrPath, weights: StrPath | None = None) -> None:
+        self.constants = metadata.read(path)
+        if metadata.CHUNK_LENGTH not in self.constants:
+            raise PtecError(
+                f"{path} is not a language model: it has no method {metadata.CHUNK_LENGTH}. "
+                "Make one with `ptec compile hf:NAME`."
+            )
+        self._session = Session(path, weights)
+        inputs = tensor_inputs(self._session.method("forward"))
+        if [(x.dtype, len(x.sizes)) for x in inputs] != [(DType.int64, 2), (DType.int64, 1)]:
+            raise PtecError(f"Cannot generate with {path}: its forward must take tokens and their position, as int64.")
+        tokens, position = inputs
+        [self.max_length] = self.constants.get(metadata.MAX_LENGTH, self.constants[metadata.CHUNK_LENGTH])
+        self._chunk_length = tokens.sizes[1]
+        self._takes_all_positions = position.sizes[0] > 1
+
+    def logits(self, tokens: list[int], start: int) -> Tensor:
+        """Of the token after `tokens`, which go into the cache from the position `start`."""
+        for chunk in torch.tensor([tokens]).split(self._chunk_length, dim=1):
+            positions = torch.arange(start, start + (chunk.shape[1] if self._takes_all_positions else 1))
+            result: Tensor = self._session.call("forward", [chunk, positions])[0]
+            start += chunk.shape[1]
+        return result.reshape(-1, result.shape[-1])[-1]
+
+    def continuation(self, prompt: list[int], temperature: float = 0.0, seed: int | None = None) -> Iterator[int]:
+        """Tokens, until an end token or until the cache is full."""
+        random = torch.Generator()
+        random.manual_seed(random.seed() if seed is None else seed % 2**64)
+        tokens, start = prompt, 0
+        while start + len(tokens) <= self.max_length:
+            token = _sample(self.logits(tokens, start), temperature, random)
+            if token in self.constants.get(metadata.EOS, ()):
+                return
+            yield token
+            tokens, start = [token], start + len(tokens)
+
+
+def _sample(logits: Tensor, temperature: float, random: torch.Generator) -> int:
+    if not logits.max().isfinite():
+        raise PtecError("The model gave logits that are not numbers. Compare it with eager by `ptec check`.")
+    if temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits.double() - logits.max()) / temperature).exp()
+    return int(torch.multinomial(weights, 1, generator=random))
+
+
+def _read_tokenizer(program: StrPath, given: StrPath | None, constants: dict[str, list[Any]]) -> Any:
+    path = tokenizer.path_beside(program) if given is None else Path(given)
+    path = path / "tokenizer.json" if path.is_dir() else path
+    tokenizers = hub.require("tokenizers")
+    try:
+        contents = path.read_bytes()
+        loaded = tokenizers.Tokenizer.from_buffer(contents)
+    except (OSError, ValueError) as error:
+        raise BadFileError(
+            f"Cannot read {path} as a tokenizer: it is {files.describe(path)}. Name a tokenizer.json with --tokenizer."
+        ) from error
+    if given is None and constants.get(metadata.TOKENIZER_DIGEST) not in (None, [tokenizer.digest(contents)]):
+        raise BadFileError(f"{path} is not the tokenizer that {program} was saved with. To use it, pass --tokenizer.")
+    loaded.no_truncation()
+    loaded.no_padding()
+    return loaded
+
+
+def _as_chat(prompt: str, constants: dict[str, list[Any]]) -> str:
+    if metadata.CHAT_TEMPLATE not in constants:
+        raise PtecError("This model has no chat template. Leave out --chat.")
+    template, bos, eos = constants[metadata.CHAT_TEMPLATE]
+    render = hub.require("transformers.utils.chat_template_utils").render_jinja_template  # It renders in a sandbox.
+    messages = [{"role": "user", "content": prompt}]
+    try:
+        [text], _ = render(
+            [messages], chat_template=template, add_generation_prompt=True, bos_token=bos or "", eos_token=eos or ""
+        )
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise PtecError(f"The model's chat template failed: {hub.first_line(error)}. Leave out --chat.") from error
+    return str(text)
+
+
+def _encode(codec: Any, prompt: str, chat: bool, model: LanguageModel) -> list[int]:
+    if prompt != prompt.encode(errors="replace").decode():
+        raise PtecError("The prompt is not valid UTF-8.")
+    text = _as_chat(prompt, model.constants) if chat else prompt
+    tokens: list[int] = codec.encode(text, add_special_tokens=not chat).ids or model.constants.get(metadata.BOS, [])
+    if not tokens:
+        raise PtecError("The prompt is empty, and the model has no token to start from. Give some text.")
+    if len(tokens) > model.max_length:
+        raise PtecError(
+            f"The prompt has {len(tokens)} tokens, but the model holds only {model.max_length}. "
+            "Shorten it, or compile with a larger --max-length."
+        )
+    return tokens
+
+
+def _pieces(codec: Any, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+    """A character may take several tokens, and a token's text may depend on those before it."""
+    stream = hub.require("tokenizers.decoders").DecodeStream(ids=prompt, skip_special_tokens=True)
+    return filter(None, (stream.step(codec, token) for token in tokens))
+
+
+def generate(
+    path: StrPath,
+    prompt: str,
+    *,
+    tokenizer: StrPath | None = None,
+    weights: StrPath | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float = 0.0,
+    seed: int | None = None,
+    chat: bool = False,
+) -> Iterator[str]:
+    """The text that follows `prompt`, piece by piece. With `chat`, the reply to it."""
+    if not 0 <= temperature < math.inf:
+        raise PtecError(f"The temperature must be 0 or more, not {temperature}.")
+    if max_new_tokens is not None and max_new_tokens < 0:
+        raise PtecError(f"--max-new-tokens must be 0 or more, not {max_new_tokens}.")
+    model = LanguageModel(path, weights)
+    codec = _read_tokenizer(path, tokenizer, model.constants)
+    tokens = _encode(codec, prompt, chat, model)
+    most = model.max_length if max_new_tokens is None else min(max_new_tokens, model.max_length)
+    return _pieces(codec, tokens, itertools.islice(model.continuation(tokens, temperature, seed), most))

@@ -108,8 +108,15 @@ class Checkpoint:
         """In float32. Its attention is the plain one, since a configuration may name a kernel to download and run."""
         with self._reading("weights"):
             model, report = getattr(self._transformers, auto_class).from_pretrained(
-                self.name, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **self._options
+                self.name,
+                dtype=torch.float32,
+                attn_implementation="eager",
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **self._options,
             )
+        if misfits := sorted(key for key, *_ in report["mismatched_keys"]):
+            raise BadFileError(f"{self.name} has weights of other shapes than its config.json says: {misfits[0]}.")
         # transformers fills missing weights at random. A bare encoder's pooler is left out of the program.
         unused = ("pooler.",) if auto_class == "AutoModel" else ()
         if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
