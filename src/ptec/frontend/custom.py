@@ -4,6 +4,7 @@ from typing import Any
 
 from torch._ops import OpOverload
 
+from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
 from ptec.target import Kernel, Parameter, Target
 
@@ -27,5 +28,6 @@ def out_variant(op: OpOverload, target: Target) -> Kernel:
             name = candidate.name()
             if not target.selects(name):
                 raise UnsupportedError(f"{name} is not in the list of the target's operators")
-            return target.kernel(name) or Kernel(name, parameters, outs, "custom", "", None, in_place=False)
+            dtypes = {parameter.name: frozenset(DType) for parameter in parameters + outs}
+            return target.kernel(name) or Kernel(name, parameters, outs, "custom", target.release, None, dtypes, (), "")
     raise UnsupportedError(f"it has no out variant; define {op._schema.name}.out, and register it with the runtime")

@@ -43,15 +43,20 @@ def filled(arguments: Arguments, values: Any) -> Any:
     remaining = iter(values)
 
     def fill(leaf: Any) -> Any:
+        if isinstance(leaf, list | tuple):  # Not `map_aggregate`, whose lists a decomposition could not change.
+            return (list if isinstance(leaf, list) else tuple)(map(fill, leaf))
+        if isinstance(leaf, dict):
+            return {name: fill(value) for name, value in leaf.items()}
         return next(remaining) if isinstance(leaf, Value | Expr) else to_torch(leaf) if type(leaf) is DType else leaf
 
-    return map_aggregate(arguments, fill)
+    return fill(arguments)
 
 
 @dataclass
 class Trace:
     result: Any
     symbols: Symbols
+    node: torch.fx.Node | None = None  # The call, if it is one of a graph's. Its operands record eager's strides.
 
 
 def _hints(sizes: list[Expr]) -> dict[Expr, int]:
@@ -129,6 +134,6 @@ def trace(function: Callable[..., Any], arguments: Arguments) -> Trace:
         result = function(*args, **kwargs)
         if result is NotImplemented:
             raise UnsupportedError("PyTorch has no decomposition for these arguments")
-        return result
+        return tuple(result) if isinstance(result, tuple) else result  # A named tuple would be built by a node.
 
     return _traced(arguments, lambda examples: make_fx(flat, tracing_mode="symbolic")(*examples))

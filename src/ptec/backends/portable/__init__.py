@@ -7,6 +7,7 @@ from ptec.errors import UnsupportedError
 from ptec.ir import Function, Node, Value
 from ptec.ops import Builder
 from ptec.ops.refusals import Refusals
+from ptec.ops.unavailable import UNAVAILABLE
 from ptec.passes import SIMPLIFY, Rules, layout, merge_duplicates, remove_dead, rewrite, simplify
 from ptec.passes.rewrite import Rule
 from ptec.target import Target
@@ -33,6 +34,9 @@ def lower(function: Function, target: Target) -> None:
 
         return attempt
 
+    for node in function.body.walk():
+        if node.op is UNAVAILABLE:
+            refusals.add(node["operator"], node["reason"], node.origin)
     rules = Rules([(ops.RESHAPE, layout.merge_reshapes)]) + _RULES.wrapped(noting_refusals)
     rewrite(function, target, rules)
     refusals.raise_any()

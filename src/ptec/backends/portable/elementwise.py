@@ -1,8 +1,10 @@
 """Kernels for the operations on each element, and for those that create and move elements."""
 
+import math
 from typing import Any
 
-from ptec import ops
+from ptec import ops, shapes
+from ptec.backends import expansions
 from ptec.backends.portable.calling import call
 from ptec.dtypes import INTEGERS, DType
 from ptec.ir import Node, Trait, Value
@@ -25,9 +27,7 @@ _KERNELS: dict[str, tuple[Any, ...]] = {
 }
 
 
-@RULES.on(ops.SILU)
-def silu(b: Builder, node: Node) -> Value:
-    return b.mul(node.inputs[0], b.elementwise("sigmoid", node.inputs[0]))
+RULES.on(ops.SILU)(expansions.silu)
 
 
 @RULES.on(ops.HARDSWISH)
@@ -46,6 +46,16 @@ def remainder(b: Builder, node: Node) -> Value | None:
         opposite = b.elementwise("ne", b.elementwise("lt", rest, 0), b.elementwise("lt", y, 0))
         return b.where(b.elementwise(ops.AND, opposite, b.elementwise("ne", rest, 0)), b.add(rest, y), rest)
     return None
+
+
+@RULES.on(ops.DIV)
+def divide_by_one_element(b: Builder, node: Node) -> Value | None:
+    """The optimized `div.out` would multiply by the reciprocal, and then 41 / 41 is less than 1."""
+    x, y = node.inputs
+    is_exact = y.is_constant and y.numel == 1 and abs(math.frexp(y.weight.scalar)[0]) == 0.5
+    if y.numel != 1 or is_exact or not b.target.kernel("aten::div.out_mode"):
+        return None
+    return call(b, "div.out_mode", x, y, None, type=node.output.type)
 
 
 @RULES.on(ops.CLAMP)
@@ -102,10 +112,15 @@ def pad(b: Builder, node: Node) -> Value:
 
 @RULES.on(ops.TAKE)
 def take(b: Builder, node: Node) -> Value:
-    x, index = node.inputs
-    if x.rank == 2 and node["axis"] == 0:
-        return b.call("embedding.out", x, index, -1, False, False, type=node.output.type)
-    return b.call("index_select.out", x, node["axis"], index, type=node.output.type)
+    (x, index), axis, type = node.inputs, node["axis"], node.output.type
+    if x.rank == 2 and axis == 0:
+        return b.call("embedding.out", x, index, -1, False, False, type=type)
+    if shapes.lower(x.shape[axis]) < 1:  # `index_select` fails on an empty axis, even with no index to look up.
+        if axis == 0:
+            rows = b.reshape(x, (x.shape[0], shapes.product(x.shape[1:])))
+            return b.reshape(b.take(rows, 0, index), type.shape)
+        x = b.concat([x, b.full(ops.with_dim(x.shape, axis, 1), 0, x.dtype)], axis)
+    return b.call("index_select.out", x, axis, index, type=type)
 
 
 @RULES.on(ops.WRITE_SLICE)

@@ -3,6 +3,7 @@
 import math
 
 from ptec import ops, shapes
+from ptec.backends import expansions
 from ptec.backends.portable.calling import call
 from ptec.dtypes import DType
 from ptec.ir import Node, TensorType, Value
@@ -59,10 +60,7 @@ def layer_norm(b: Builder, node: Node) -> Value:
         statistic = TensorType(x.dtype, (*x.shape[:-1], 1))
         arguments = [x, x.shape[-1:], *(affine or (None, None)), node["eps"]]
         return b.kernel("aten::native_layer_norm.out", arguments, [x.type, statistic, statistic])[0]
-    centred = b.sub(x, b.reduce(ops.MEAN, x, [-1]))
-    variance = b.reduce(ops.MEAN, b.mul(centred, centred), [-1])
-    normal = b.mul(centred, b.elementwise("rsqrt", b.add(variance, node["eps"])))
-    return b.add(b.mul(normal, affine[0]), affine[1]) if affine else normal
+    return expansions.spelled_out_layer_norm(b, node)
 
 
 def _mm(b: Builder, x: Value, y: Value) -> Value:

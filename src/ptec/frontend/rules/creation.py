@@ -10,6 +10,7 @@ from ptec.frontend.importer import Importer, widened
 from ptec.frontend.registry import rule
 from ptec.ir import Value
 from ptec.ops import element_range
+from ptec.ops.builder import Operand
 from ptec.shapes import Dim, Expr, Scalar
 
 
@@ -19,7 +20,7 @@ def _filler(name: str, constant: float | None) -> None:
             b.guard(shapes.less_equal(0, size), "a size is negative")
         return b.full(sizes, value, b.exact_dtype)
 
-    rule(name, exact=True)(fill)
+    rule(name, f"prims::{name}", exact=True)(fill)
     rule(f"{name}_like", exact=True)(lambda b, x, *value, **_: fill(b, x.shape, *value))
     rule(f"new_{name}", exact=True)(lambda b, x, sizes, *value, **_: fill(b, sizes, *value))
 
@@ -28,12 +29,15 @@ for _name, _constant in {"zeros": 0, "empty": 0, "ones": 1, "full": None}.items(
     _filler(_name, _constant)
 
 
-@rule("empty_strided", "empty_permuted", exact=True)
+@rule("empty_strided", "empty_permuted", "prims::empty_strided", "prims::empty_permuted", exact=True)
 def empty_with_layout(b: Importer, sizes: Sequence[Dim], *_: Any, **__: Any) -> Value:
     return b.full(sizes, 0, b.exact_dtype)
 
 
-@rule("fill", "zero", exact=True)
+rule("new_empty_strided", exact=True)(lambda b, x, sizes, *_, **__: empty_with_layout(b, sizes))
+
+
+@rule("fill", "zero", "prims::fill", exact=True)
 def fill(b: Importer, x: Value, value: Value | Scalar = 0) -> Value:
     return b.full(x.shape, value, x.dtype)
 
@@ -43,7 +47,7 @@ def copy(b: Importer, x: Value, source: Value | Scalar, *_: Any) -> Value:
     return b.full(x.shape, source, x.dtype)
 
 
-@rule("scalar_tensor", exact=True)
+@rule("scalar_tensor", "prims::scalar_tensor", exact=True)
 def scalar_tensor(b: Importer, value: Scalar, **_: Any) -> Value:
     return b.scalar(value, b.exact_dtype)
 
@@ -61,7 +65,26 @@ def arange(b: Importer, *limits: Any, **_: Any) -> Value:
     return b.arange(length, start) if step == 1 else b.add(b.mul(b.arange(length), step), start)
 
 
-@rule("to", "_to_copy", "type_as", "prims::convert_element_type", exact=True)
+@rule("prims::iota")
+def iota(b: Importer, length: Dim, *, start: Dim, step: Dim, **_: Any) -> Value:
+    return b.add(b.mul(b.arange(length), step), start)
+
+
+@rule("linspace")
+def linspace(b: Importer, start: Operand, end: Operand, steps: Dim, **_: Any) -> Any:
+    if steps == 1 or b.dtype not in FLOATS:
+        return b.full([1], start, b.dtype) if steps == 1 else NotImplemented
+    share = b.div(b.cast(b.arange(steps), DType.float64), shapes.maximum(steps - 1, 1))
+    first, last = (b.scalar(x, DType.float64) for x in (start, end))
+    return b.add(b.mul(b.sub(1, share), first), b.mul(share, last))
+
+
+@rule("eye")
+def eye(b: Importer, *sizes: Dim, **_: Any) -> Value:
+    return b.elementwise("eq", b.unsqueeze(b.arange(sizes[0]), 1), b.arange(sizes[-1]))
+
+
+@rule("to", "prims::device_put", "_to_copy", "type_as", "prims::convert_element_type", exact=True)
 def convert(b: Importer, x: Value, *_: Any, **__: Any) -> Value:
     return b.cast(x, b.exact_dtype)
 
@@ -76,7 +99,7 @@ def numel(b: Importer, x: Value) -> Dim:
     return x.numel
 
 
-@rule("item", "_local_scalar_dense", exact=True)
+@rule("item", "prims::item", "_local_scalar_dense", exact=True)
 def item(b: Importer, x: Value) -> Scalar:
     return b.item(b.cast(x, widened(x.dtype)), *element_range(x))
 
@@ -105,23 +128,3 @@ def _is_infinite(value: Scalar) -> bool:
 @rule("_assert_async", exact=True)
 def assert_tensor(b: Importer, x: Value, message: str = "an assertion of the model failed") -> None:
     b.guard(b.item(b.cast(x, DType.bool)), message)  # type: ignore[arg-type]
-
-
-@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", exact=True)
-def dropout_off(b: Importer, x: Value, probability: float, train: bool) -> Any:
-    return NotImplemented if train and probability else x
-
-
-@rule("native_dropout", exact=True)
-def native_dropout(b: Importer, x: Value, probability: float, train: bool | None) -> tuple[Value, Value]:
-    if train is False or not probability:
-        return x, b.full(x.shape, True, DType.bool)
-    dtype = widened(x.dtype) if x.dtype in FLOATS else DType.float32
-    noise = b.call("rand.out", x.shape, type=x.type._replace(dtype=dtype))
-    kept = b.elementwise("ge", noise, probability)
-    return b.mul(b.mul(b.cast(x, dtype), b.cast(kept, dtype)), 1 / (1 - probability) if probability < 1 else 0), kept
-
-
-@rule("dropout", exact=True)
-def dropout_on(b: Importer, x: Value, probability: float, train: bool) -> Value:
-    return native_dropout(b, x, probability, train)[0]

@@ -1,18 +1,48 @@
 """Reading and writing by index tensors and by masks."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from ptec import ops, shapes
 from ptec.dtypes import DType
+from ptec.errors import UnsupportedError
+from ptec.frontend.axes import flat, forbid
 from ptec.frontend.importer import Importer
 from ptec.frontend.registry import rule
+from ptec.frontend.tracing import leaves
 from ptec.ir import TensorType, Value
 from ptec.ops import element_range
 from ptec.shapes import Dim, Shape
 
 Indices = Sequence[Value | None]
 _MASKS = (DType.bool, DType.uint8)
+
+
+def from_start(b: Importer, index: Value, size: Dim) -> Value:
+    """Indices that count from the end if they are negative, as ones that do not."""
+    if element_range(index)[0] >= 0:
+        return index
+    index = b.cast(index, DType.int64)
+    return b.where(b.elementwise("lt", index, 0), b.add(index, size), index)
+
+
+def result_size(b: Importer, count: Value, axis: int, argument: str) -> Dim:
+    """The only element of `count`, which is the size of the call's result, bounded by the model's checks on that."""
+    symbols, size = b.recorded.symbols, leaves(b.recorded.result)[0].shape[axis]
+    if isinstance(size, int) or symbols.knows(size.node.expr):
+        known: Dim = symbols.convert(size)
+        b.guard(shapes.equal(b.item(count), known), f"a size that depends on data must equal {known}")
+        return known
+    most = element_range(count)[1]
+    if size.node.expr.is_Symbol:
+        most = min(most, symbols.checked_range(size.node.expr)[1])
+    if math.isinf(most):
+        raise UnsupportedError(
+            f"the size of its result depends on data and has no bound; pass {argument}, "
+            f"or follow it with torch._check(result.shape[{axis}] <= N)"
+        )
+    return cast(Dim, b.item(count, 0, most))
 
 
 @rule("embedding", exact=True)
@@ -23,6 +53,42 @@ def embedding(b: Importer, table: Value, index: Value, *_: Any) -> Value:
 @rule("index_select.default", exact=True)
 def index_select(b: Importer, x: Value, axis: int, index: Value) -> Value:
     return b.take(x, axis, b.with_rank(index, 1)) if x.rank else x
+
+
+@rule("gather.default", exact=True)
+def gather(b: Importer, x: Value, axis: int, index: Value, **_: Any) -> Value:
+    if 0 in index.shape:
+        return b.full(index.shape, 0, x.dtype)
+    x, axis = b.with_rank(x, max(x.rank, 1)), axis % max(x.rank, 1)
+    if all(dim == 1 for tensor in (x, index) for at, dim in enumerate(tensor.shape) if at != axis):
+        return b.take(b.reshape(x, [x.numel]), 0, index)
+    result = TensorType(x.dtype, index.shape)
+    return b.call("gather.out", x, axis, b.cast(index, DType.int64), False, type=result)
+
+
+@rule("take_along_dim", exact=True)
+def take_along(b: Importer, x: Value, index: Value, axis: int | None) -> Value:
+    if axis is None:
+        x, index, axis = flat(b, x), flat(b, index), 0
+    axis %= x.rank
+    common = b.broadcast([ops.with_dim(tensor.shape, axis, 1) for tensor in (x, index)])
+    x, index = (
+        b.expand(t, ops.with_dim(common, axis, t.shape[axis])) for t in (x, from_start(b, index, x.shape[axis]))
+    )
+    return gather(b, x, axis, index)
+
+
+rule("take", exact=True)(lambda b, x, index: b.take(flat(b, x), 0, from_start(b, index, x.numel)))
+
+
+@rule("one_hot", exact=True)
+def one_hot(b: Importer, x: Value, classes: Dim) -> Value:
+    if classes == -1:
+        classes = result_size(b, b.add(b.reduce(ops.AMAX, x, range(x.rank)), 1), -1, "num_classes")
+    hits = b.elementwise("eq", b.unsqueeze(x, -1), b.arange(classes))
+    outside = b.elementwise(ops.OR, b.elementwise("lt", x, 0), b.elementwise("ge", x, classes))
+    forbid(b, outside, "one_hot is given a class that is out of range")
+    return hits
 
 
 @rule("index_copy.default", exact=True)
@@ -40,6 +106,17 @@ def nonzero(b: Importer, x: Value) -> Value:
     assert found.node
     found.node.binds = (count,)
     return found
+
+
+@rule("nonzero_static", exact=True)
+def nonzero_static(b: Importer, x: Value, *, size: Dim, fill_value: int) -> Value:
+    return b.slice(b.concat([nonzero(b, x), b.full((size, x.rank), fill_value, DType.int64)], 0), 0, 0, size)
+
+
+@rule("nonzero_numpy", "where.default", exact=True)
+def nonzero_by_axis(b: Importer, x: Value) -> list[Value]:
+    found = nonzero(b, b.with_rank(x, max(x.rank, 1)))
+    return [b.select(found, 1, axis) for axis in range(max(x.rank, 1))]
 
 
 def _without_masks(b: Importer, x: Value, indices: Indices) -> list[Value | None]:
@@ -64,10 +141,7 @@ def _as_one_axis(b: Importer, x: Value, axis: int, index: Value) -> tuple[Value,
         mask = b.reshape(b.conform(index, x.shape[axis : axis + index.rank]), [index.numel])
         merged = b.reshape(x, (*x.shape[:axis], index.numel, *x.shape[axis + index.rank :]))
         return merged, b.squeeze(nonzero(b, mask), 1)
-    if element_range(index)[0] < 0:
-        index = b.cast(index, DType.int64)
-        index = b.where(b.elementwise("lt", index, 0), b.add(index, x.shape[axis]), index)
-    return x, index
+    return x, from_start(b, index, x.shape[axis])
 
 
 def _indexed_shape(b: Importer, x: Value, indices: Indices) -> Shape:

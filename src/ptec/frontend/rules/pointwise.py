@@ -32,40 +32,47 @@ def combine(b: Importer, name: str, *operands: Operand, dtype: DType | None = No
 
 
 def _same_name(name: str, *aliases: str) -> None:
-    rule(name, *aliases)(lambda b, *operands: combine(b, name, *operands))
+    rule(name, f"prims::{name}", *aliases)(lambda b, *operands: combine(b, name, *operands))
 
 
 for _name in (*elementwise.FLOAT_UNARY, "atan2", "fmod", "remainder", "floor_divide", "neg", "bitwise_not"):
     _same_name(_name)
 for _name in ("and", "or", "xor"):
     _same_name(f"bitwise_{_name}", f"__{_name}__")
-_same_name("bitwise_left_shift", "__lshift__")
-_same_name("bitwise_right_shift", "__rshift__")
+_same_name("bitwise_left_shift", "__lshift__", "prims::shift_left")
+_same_name("bitwise_right_shift", "__rshift__", "prims::shift_right_arithmetic")
 
 
 def _rounding(name: str) -> None:
-    rule(f"{name}.default")(lambda b, x: b.elementwise(name, x) if x.dtype in FLOATS else x)
+    rule(f"{name}.default", f"prims::{name}")(lambda b, x: b.elementwise(name, x) if x.dtype in FLOATS else x)
 
 
 for _name in ("ceil", "floor", "round", "trunc"):
     _rounding(_name)
 
 
-@rule("abs")
+@rule("abs", "prims::abs")
 def absolute(b: Importer, x: Value) -> Value:
     return x if x.dtype in (DType.bool, DType.uint8) else b.elementwise("abs", x)
+
+
+@rule("sign", "sgn", "prims::sign")
+def sign(b: Importer, x: Value) -> Value:
+    if x.dtype in FLOATS:
+        return b.where(b.elementwise("isnan", x), 0, b.elementwise("sign", x))
+    return b.elementwise("sign", x)
 
 
 def _scaled(b: Importer, x: Operand, alpha: Any) -> Operand:
     return x if alpha == 1 else mul(b, x, alpha)
 
 
-@rule("add")
+@rule("add", "prims::add")
 def add(b: Importer, x: Operand, y: Operand, alpha: Any = 1) -> Value:
     return combine(b, "bitwise_or" if b.dtype is DType.bool else "add", x, _scaled(b, y, alpha))
 
 
-@rule("sub", "subtract")
+@rule("sub", "subtract", "prims::sub")
 def sub(b: Importer, x: Operand, y: Operand, alpha: Any = 1) -> Value:
     return combine(b, "sub", x, _scaled(b, y, alpha))
 
@@ -75,7 +82,7 @@ def rsub(b: Importer, x: Operand, y: Operand, alpha: Any = 1) -> Value:
     return sub(b, y, x, alpha)
 
 
-@rule("mul", "multiply")
+@rule("mul", "multiply", "prims::mul")
 def mul(b: Importer, x: Operand, y: Operand) -> Value:
     return combine(b, "bitwise_and" if b.dtype is DType.bool else "mul", x, y)
 
@@ -91,9 +98,14 @@ def div(b: Importer, x: Operand, y: Operand, rounding_mode: str | None = None) -
     return combine(b, "floor_divide", combine(b, "sub", x, combine(b, "fmod", x, y)), y)
 
 
-@rule("pow")
+rule("prims::div")(lambda b, x, y: div(b, x, y, None if b.dtype in FLOATS else "trunc"))
+
+
+@rule("pow", "prims::pow")
 def power(b: Importer, x: Operand, exponent: Operand) -> Value:
     base = b.scalar(x, b.dtype)
+    if b.dtype is DType.bool:
+        return b.elementwise("ge", base, b.scalar(exponent, DType.bool))
     if isinstance(exponent, int | float):
         if exponent in (1, 2, 3, 4):
             square = b.mul(base, base)
@@ -108,12 +120,12 @@ def square(b: Importer, x: Value) -> Value:
     return power(b, x, 2)
 
 
-@rule("maximum", "max.other")
+@rule("maximum", "max.other", "prims::maximum")
 def maximum(b: Importer, x: Operand, y: Operand) -> Value:
     return combine(b, "bitwise_or" if b.dtype is DType.bool else "maximum", x, y)
 
 
-@rule("minimum", "min.other")
+@rule("minimum", "min.other", "prims::minimum")
 def minimum(b: Importer, x: Operand, y: Operand) -> Value:
     return combine(b, "bitwise_and" if b.dtype is DType.bool else "minimum", x, y)
 
@@ -124,7 +136,7 @@ def _comparison(name: str) -> None:
         # A size may not fit the tensor's type.
         return combine(b, name, x, y, dtype=DType.int64 if dtype in INTEGERS and isinstance(y, shapes.Expr) else dtype)
 
-    rule(name, exact=True)(compare)
+    rule(name, f"prims::{name}", exact=True)(compare)
 
 
 for _name in elementwise.COMPARISONS:
@@ -152,7 +164,7 @@ _float_test("isnan")
 _float_test("isinf")
 
 
-@rule("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar", exact=True)
+@rule("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar", "prims::where", exact=True)
 def where(b: Importer, condition: Value, x: Operand, y: Operand) -> Value:
     return b.where(b.cast(condition, DType.bool), b.scalar(x, b.exact_dtype), b.scalar(y, b.exact_dtype))
 
@@ -167,7 +179,7 @@ def clamp(b: Importer, x: Value, lo: Operand | None, hi: Operand | None = None) 
     x = b.cast(x, b.dtype)
     numbers = [bound for bound in (lo, hi) if isinstance(bound, int | float)]
     in_order = len(numbers) < 2 or numbers[0] <= numbers[1]
-    if len(numbers) == 2 - (lo, hi).count(None) and in_order and all(n == n for n in numbers):  # noqa: PLR0124
+    if len(numbers) == 2 - (lo, hi).count(None) and in_order and all(n == n for n in numbers):
         return b.clamp(x, lo, hi)  # type: ignore[arg-type]
     x = x if lo is None else maximum(b, x, lo)
     return x if hi is None else minimum(b, x, hi)
@@ -185,7 +197,9 @@ rule("leaky_relu")(lambda b, x, slope: b.elementwise(ops.LEAKY_RELU, x, slope=fl
 
 @rule("elu")
 def elu(b: Importer, x: Value, alpha: float, scale: float, input_scale: float) -> Any:
-    return b.mul(b.elementwise(ops.ELU, x, alpha=float(alpha)), scale) if input_scale == 1 else NotImplemented
+    if input_scale <= 0:
+        return NotImplemented
+    return b.mul(b.elementwise(ops.ELU, b.mul(x, input_scale), alpha=float(alpha * input_scale)), scale / input_scale)
 
 
 @rule("prelu")

@@ -1,6 +1,7 @@
 """Views and other rearrangements."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from ptec import shapes
@@ -23,7 +24,7 @@ def from_end(index: Dim, size: Dim) -> Dim:
 @rule(
     "alias", "alias_copy", "detach", "detach_copy", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", exact=True
 )
-@rule("_lazy_clone", "positive", exact=True)
+@rule("_lazy_clone", "positive", "prims::clone", "prims::view_of", "prims::copy_strided", exact=True)
 def unchanged(b: Importer, x: Value, *_: Any, **__: Any) -> Value:
     return x
 
@@ -32,7 +33,7 @@ def _resolved(sizes: Sequence[Dim], count: Dim) -> list[Dim]:
     return [count // product(s for s in sizes if s != -1) if size == -1 else size for size in sizes]
 
 
-@rule("view.default", "view_copy.default", "reshape", "_unsafe_view", "_reshape_alias", exact=True)
+@rule("view.default", "view_copy.default", "reshape", "_unsafe_view", "_reshape_alias", "prims::reshape", exact=True)
 def reshape(b: Importer, x: Value, sizes: Sequence[Dim], *_: Any) -> Value:
     return b.reshape(x, _resolved(sizes, x.numel))
 
@@ -42,7 +43,7 @@ def reshape_as(b: Importer, x: Value, other: Value) -> Value:
     return b.reshape(x, other.shape)
 
 
-@rule("flatten.using_ints", exact=True)
+@rule("flatten.using_ints", "prims::collapse", "prims::collapse_view", exact=True)
 def flatten(b: Importer, x: Value, first: int, last: int) -> Value:
     shape = x.shape or (1,)
     first, end = first % len(shape), last % len(shape) + 1
@@ -55,19 +56,22 @@ def unflatten(b: Importer, x: Value, axis: int, sizes: Sequence[Dim]) -> Value:
     return b.reshape(x, (*x.shape[:axis], *_resolved(sizes, x.shape[axis]), *x.shape[axis + 1 :]))
 
 
+rule("prims::split_dim", exact=True)(lambda b, x, axis, outer: unflatten(b, x, axis, [outer, -1]))
+
+
 @rule("unsqueeze", "unsqueeze_copy", exact=True)
 def unsqueeze(b: Importer, x: Value, axis: int) -> Value:
     return b.unsqueeze(x, axis)
 
 
-@rule("squeeze", "squeeze_copy", exact=True)
+@rule("squeeze", "squeeze_copy", "prims::squeeze", exact=True)
 def squeeze(b: Importer, x: Value, axes: int | Sequence[int] | None = None) -> Value:
     """A dynamic axis stays even on a call where it is 1, since a tensor's rank is fixed in the file."""
     chosen = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
     return b.squeeze(x, *(axis for axis in chosen if x.rank and x.shape[axis] == 1))
 
 
-@rule("permute", "permute_copy", exact=True)
+@rule("permute", "permute_copy", "prims::transpose", exact=True)
 def permute(b: Importer, x: Value, order: Sequence[int]) -> Value:
     return b.permute(x, order)
 
@@ -81,6 +85,12 @@ def transpose(b: Importer, x: Value, first: int = 0, second: int = -1) -> Value:
 def expand(b: Importer, x: Value, sizes: Sequence[Dim], **_: Any) -> Value:
     x = b.with_rank(x, len(sizes))
     return b.expand(x, (dim if size == -1 else size for dim, size in zip(x.shape, sizes, strict=True)))
+
+
+@rule("prims::broadcast_in_dim", exact=True)
+def broadcast_in_dim(b: Importer, x: Value, sizes: Sequence[Dim], places: Sequence[int]) -> Value:
+    own = dict(zip(places, x.shape, strict=True))
+    return b.expand(b.reshape(x, (own.get(axis, 1) for axis in range(len(sizes)))), sizes)
 
 
 @rule("expand_as", exact=True)
@@ -108,7 +118,7 @@ def _window(size: Dim, start: Dim | None, end: Dim | None, step: Dim) -> tuple[D
             return size if index > 0 else 0
         return minimum(maximum(from_end(index, size), 0), size)
 
-    first, last = clamped(start or 0), size if end is None else clamped(end)
+    first, last = 0 if start is None else clamped(start), size if end is None else clamped(end)
     return first, shapes.ceil_div(maximum(last - first, 0), step)
 
 
@@ -173,13 +183,23 @@ def chunk(b: Importer, x: Value, count: int, axis: int) -> list[Value]:
     return split(b, x, shapes.ceil_div(x.shape[axis], count), axis)
 
 
+@rule("tensor_split.sections", exact=True)
+def tensor_split(b: Importer, x: Value, count: int, axis: int) -> list[Value]:
+    return split_with_sizes(b, x, [(x.shape[axis] + count - 1 - part) // count for part in range(count)], axis)
+
+
+@rule("tensor_split.indices", exact=True)
+def split_at(b: Importer, x: Value, cuts: Sequence[Dim], axis: int) -> list[Value]:
+    return [slice_(b, x, axis, start, end, 1) for start, end in pairwise([None, *cuts, None])]
+
+
 @rule("unbind.int", "unbind_copy.int", exact=True)
 def unbind(b: Importer, x: Value, axis: int) -> list[Value]:
     b.guard_same(x.shape[axis], b.result_count)
     return [b.select(x, axis, index) for index in range(b.result_count)]
 
 
-@rule("cat.default", "concat.default", "concatenate.default", exact=True)
+@rule("cat.default", "concat.default", "concatenate.default", "prims::cat", exact=True)
 def cat(b: Importer, xs: Sequence[Value], axis: int) -> Value:
     xs = [x for x in xs if x.shape != (0,)] or xs[:1]  # An empty vector may be joined to anything.
     return b.concat([b.cast(x, b.exact_dtype) for x in xs], axis)
@@ -193,7 +213,7 @@ def stack(b: Importer, xs: Sequence[Value], axis: int) -> Value:
 @rule("constant_pad_nd", exact=True)
 def constant_pad(b: Importer, x: Value, amounts: Sequence[Dim], value: Any) -> Value:
     pairs = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
-    x = b.pad(x, [(maximum(before, 0), maximum(after, 0)) for before, after in pairs], value or 0)
+    x = b.pad(x, [(maximum(before, 0), maximum(after, 0)) for before, after in pairs], 0 if value is None else value)
     for axis, (before, after) in enumerate(pairs, x.rank - len(pairs)):  # A negative amount crops.
         length = x.shape[axis] + minimum(before, 0) + minimum(after, 0)
         b.guard(less_equal(0, length), "negative padding removes more than there is")
