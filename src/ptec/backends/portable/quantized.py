@@ -9,7 +9,7 @@ from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
 from ptec.ir import Function, Node, TensorType, Value
 from ptec.ops import Builder
-from ptec.ops.quantized import DECODE, DEQUANTIZE, QUANTIZE, Stored, stored
+from ptec.ops.quantized import DECODE, DEQUANTIZE, QUANTIZE, Grid, Stored, stored
 from ptec.passes import Rules, rewrite
 from ptec.shapes import product
 from ptec.target import Target
@@ -45,21 +45,29 @@ def dequantize(b: Builder, node: Node) -> Value:
 
 
 def _rows(b: Builder, weight: Stored, index: Value | None = None) -> Value | None:
-    """By the embedding kernels, which are the only ones that know groups and packed codes."""
+    """Only the embedding kernels know groups and packed codes, so they decode the weights of layers too."""
     shape, counts = weight.codes.shape, weight.scales.shape
     if len(shape) < 2 or counts[0] not in (1, shape[0]) or (len(shape) > 2 and product(counts[1:]) != 1):
         return None
     width, groups = product(shape[1:]), product(counts[1:])
     codes = weight.packed(b, low_first=False) if weight.is_packed else b.respell(weight.codes, (shape[0], width))
-    # Those kernels abort on a bad index, or do not look. So they are given rows that are already picked.
+    # The kernels abort on a bad index, or do not look. So they are given rows that are already picked.
     codes, *parameters = arithmetic.rows_of(b, [codes, *weight.parts[1:]], index)
     rows = codes.shape[0]
     scales, *zeros = (
         b.expand(b.respell(b.cast(part, DType.float32), (part.shape[0], groups)), (rows, groups)) for part in parameters
     )
-    name, limits = ("embedding_4bit.out", (-8, 7)) if weight.is_packed else ("embedding_byte.out", (-128, 127))
-    arguments = codes, scales, zeros[0] if zeros else None, *limits, b.arange(rows)
-    floats = _call(b, name, *arguments, type=TensorType(DType.float32, (rows, width)))
+    type, zero = TensorType(DType.float32, (rows, width)), zeros[0] if zeros else None
+    if weight.is_packed:
+        floats = _call(
+            b, "embedding_4bit.out", codes, scales, zero, -8, 7, b.cast(b.arange(rows), DType.int32), type=type
+        )
+    elif groups > 1 or zero:
+        floats = _call(b, "embedding_byte.out", codes, scales, zero, -128, 127, b.arange(rows), type=type)
+    else:
+        limits = Grid(1.0, 0, codes.dtype).codes
+        arguments = codes, b.respell(scales, [rows]), None, 0, *limits, codes.dtype, None
+        floats = _call(b, "dequantize_per_channel.out", *arguments, type=type)
     return floats and b.respell(floats, (rows, *shape[1:]))
 
 

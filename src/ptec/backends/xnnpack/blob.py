@@ -3,18 +3,29 @@
 import hashlib
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ptec.backends.xnnpack import schema
 from ptec.dtypes import DType
 from ptec.flatbuffer import serialize
 from ptec.ir import Value
 from ptec.ops.calls import Payload
+from ptec.ops.quantized import Grid
 from ptec.pte.model import Data, Delegate
+from ptec.shapes import Shape, upper
 
 DATATYPES = {DType.float32: "fp32", DType.float16: "fp16"}
 _HEADER = struct.Struct("<4x4sHIIIQ")
 _HEADER_ROOM = 32
+
+
+class Quantization(NamedTuple):
+    """How to read a constant."""
+
+    datatype: str
+    scales: Value  # A vector with one for each channel, or a matrix with one for each group.
+    channel_axis: int
+    shape: Shape  # In codes, of which a byte may hold two.
 
 
 class Blob:
@@ -29,40 +40,73 @@ class Blob:
         self._outputs = list(outputs)
         self._ids: dict[Any, int] = {}
         self._tensors: list[dict[str, Any]] = []
+        self._quantizations: list[Any] = []
         self._nodes: list[dict[str, Any]] = []
         self._named: dict[str, Data] = {}
 
-    def _define(self, key: Any, value: Value, flags: int = 0, constant: int = 0) -> int:
+    def _define(self, key: Any, datatype: str, shape: Shape, quantization: Any = None, **fields: int) -> int:
         self._ids[key] = len(self._tensors)
         self._tensors.append({
-            "datatype": schema.DATATYPES[DATATYPES[value.dtype]],
-            "rank": value.rank,
-            "dims": [max(1, bound) for bound in value.type.bounds],
-            "constant": constant,
+            "datatype": schema.DATATYPES[datatype],
+            "rank": len(shape),
+            "dims": [max(1, upper(dim)) for dim in shape],
+            "constant": 0,
             "external_id": schema.NO_ID,
-            "flags": flags,
+            "flags": 0,
             "id": self._ids[key],
+            **fields,
         })  # fmt: skip
+        self._quantizations.append(quantization)
         return self._ids[key]
 
-    def operand(self, value: Value) -> int:
+    def _activation(self, key: Any, value: Value, grid: Grid | None, flags: int) -> int:
+        if not grid:
+            return self._define((key, grid), DATATYPES[value.dtype], value.shape, flags=flags)
+        quantization = schema.PER_TENSOR, {"scale": grid.scale, "zero_point": grid.zero}
+        return self._define((key, grid), f"q{grid.dtype}", value.shape, quantization, flags=flags)
+
+    def operand(self, value: Value, grid: Grid | None = None) -> int:
+        """Floats, or else codes on `grid`."""
         key = value.weight.identity if value.is_constant else value
-        if key not in self._ids:
-            self._define(key, value, schema.IS_INPUT)
+        if (key, grid) not in self._ids:
+            self._activation(key, value, grid, schema.IS_INPUT)
             self.inputs.append(value)
-        return self._ids[key]
+        return self._ids[key, grid]
 
-    def result(self, value: Value) -> int:
-        return self._define(value, value, schema.IS_OUTPUT if value in self._outputs else 0)
+    def result(self, value: Value, grid: Grid | None = None) -> int:
+        self._ids[value] = self._activation(value, value, grid, schema.IS_OUTPUT if value in self._outputs else 0)
+        return self._ids[value]
 
-    def packed(self, weight: Value, use: object) -> int:
+    def alias(self, value: Value, tensor: int) -> None:
+        self._ids[value, None] = tensor
+
+    def dynamic(self, like: Value, shared_axes: int) -> int:
+        """A tensor of codes whose grid XNNPACK chooses at each call: one for all of its last `shared_axes`."""
+        return self._define(object(), "qdint8", like.shape, (schema.PER_TOKEN, {"nonbatch_rank": shared_axes}))
+
+    def _name(self, weight: Value, use: object) -> str:
         """The weight cache finds packed weights by name alone, so the name covers the shape and the use too."""
         data = weight.weight.data
         name = hashlib.sha256(f"{data.digest} {weight.type} {use}".encode()).hexdigest()[:32]
-        if name not in self._named:
-            self._named[name] = data
-            self._define(name, weight, constant=len(self._named))
-        return self._ids[name]
+        self._named.setdefault(name, data)
+        return name
+
+    def _constant(self, name: str) -> int:
+        return list(self._named).index(name) + 1
+
+    def packed(self, weight: Value, use: object, quantization: Quantization | None = None) -> int:
+        name = self._name(weight, use)
+        if name in self._ids:
+            return self._ids[name]
+        if not quantization:
+            return self._define(name, DATATYPES[weight.dtype], weight.shape, constant=self._constant(name))
+        datatype, scales, axis, shape = quantization
+        fields = {"scales": [], "axis": axis, "scale_count": scales.numel}
+        fields["scale_constant"] = self._constant(self._name(scales, "scales"))
+        kind = schema.PER_CHANNEL
+        if scales.rank == 2:
+            kind, fields["group_size"] = schema.PER_GROUP, shape[1] // scales.shape[1]
+        return self._define(name, datatype, shape, (kind, fields), constant=self._constant(name))
 
     def add(self, kind: str, clamp: tuple[float, float] | None = None, **fields: Any) -> None:
         limits = clamp and {"lo": clamp[0], "hi": clamp[1]}
@@ -78,7 +122,14 @@ class Blob:
         graph = {
             "version": "0",
             "nodes": self._nodes,
-            "values": [{"value": (schema.PLAIN, tensor)} for tensor in self._tensors],
+            "values": [
+                {
+                    "value": (schema.QUANTIZED, {"tensor": tensor, "quantization": how})
+                    if how
+                    else (schema.PLAIN, tensor)
+                }
+                for tensor, how in zip(self._tensors, self._quantizations, strict=True)
+            ],
             "external_count": len(inputs) + len(outputs),
             "input_ids": [tensor["id"] for tensor in inputs],
             "output_ids": [tensor["id"] for tensor in outputs],

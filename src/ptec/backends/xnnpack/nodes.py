@@ -9,10 +9,11 @@ import torch
 from ptec import ops
 from ptec.backends.xnnpack import schema
 from ptec.backends.xnnpack.blob import DATATYPES, Blob
-from ptec.dtypes import DType
+from ptec.dtypes import HALVES, DType
 from ptec.ir import Node, Op, Value
 from ptec.ops import Weight
 from ptec.ops.elementwise import BY_NAME
+from ptec.ops.quantized import stored
 from ptec.shapes import lower, same, upper
 
 # The name of a node in the schema, and its fields but for the output.
@@ -23,26 +24,34 @@ class _Kind(NamedTuple):
     encode: Callable[[Blob, Node], Encoded]
     refusal: Callable[[Node], str | None]
     clamps: bool  # It can clamp its own result.
+    any_type: bool
 
 
 _KINDS: dict[Op, _Kind] = {}
+_FAINTEST_HALF = 2**-14  # If the largest weight of a channel is less, float16 has too few bits for it.
 
 
-def _encodes(*roots: Op, unless: Callable[[Node], str | None] = lambda _: None, clamps: bool = False) -> Any:
+def encodes(
+    *roots: Op, unless: Callable[[Node], str | None] = lambda _: None, clamps: bool = False, any_type: bool = False
+) -> Any:
     def register(encode: Callable[[Blob, Node], Encoded]) -> None:
-        _KINDS.update(dict.fromkeys(roots, _Kind(encode, unless, clamps)))
+        _KINDS.update(dict.fromkeys(roots, _Kind(encode, unless, clamps, any_type)))
 
     return register
+
+
+def shape_refusal(value: Value) -> str | None:
+    if value.rank > schema.MAX_RANK:
+        return f"XNNPACK takes at most {schema.MAX_RANK} axes"
+    return "it works on an empty tensor" if 0 in value.shape else None
 
 
 def tensor_refusal(node: Node) -> str | None:
     for value in (*node.inputs, *node.outputs):
         if value.dtype is not DType.float32 and not (node.op is ops.CAST and value.dtype in DATATYPES):
             return f"XNNPACK does not compute in {value.dtype}"
-        if value.rank > schema.MAX_RANK:
-            return f"XNNPACK takes at most {schema.MAX_RANK} axes"
-        if 0 in value.shape:
-            return "it works on an empty tensor"
+        if reason := shape_refusal(value):
+            return reason
     return None
 
 
@@ -50,7 +59,12 @@ def refusal(node: Node) -> str | None:
     """Why XNNPACK cannot take the node, or None if it can."""
     if node.op not in _KINDS:
         return "XNNPACK has no such operation"
-    return tensor_refusal(node) or _KINDS[node.op].refusal(node)
+    kind = _KINDS[node.op]
+    return (None if kind.any_type else tensor_refusal(node)) or kind.refusal(node)
+
+
+def encoded(blob: Blob, node: Node) -> Encoded:
+    return _KINDS[node.op].encode(blob, node)
 
 
 def encode(blob: Blob, nodes: list[Node]) -> None:
@@ -58,11 +72,12 @@ def encode(blob: Blob, nodes: list[Node]) -> None:
     for node in nodes:
         if node in fused:
             continue
-        kind, fields = _KINDS[node.op].encode(blob, node)
+        kind, fields = encoded(blob, node)
         last, user = node, node.output.only_user
         if _KINDS[node.op].clamps and user in members and user and user.op is ops.CLAMP:
             fused.add(last := user)
-        blob.add(kind, _limits(last) if last.op is ops.CLAMP else None, **fields, output=blob.result(last.output))
+            fields["clamp"] = _limits(last)
+        blob.add(kind, **fields, output=blob.result(last.output, last.attrs.get("grid")))
 
 
 def _limits(clamp: Node) -> tuple[float, float]:
@@ -87,9 +102,11 @@ def _unary_refusal(node: Node) -> str | None:
     return None
 
 
-@_encodes(*map(BY_NAME.__getitem__, _UNARY), unless=_unary_refusal)
+@encodes(*map(BY_NAME.__getitem__, _UNARY), unless=_unary_refusal)
 def _unary(blob: Blob, node: Node) -> Encoded:
     parameters = node.attrs if node.op in (ops.LEAKY_RELU, ops.ELU) else {}
+    if node.op is ops.CLAMP:
+        parameters = {"clamp": _limits(node)}
     return _UNARY[node.op.name], {"input": blob.operand(node.inputs[0]), **parameters}
 
 
@@ -99,10 +116,10 @@ def _binary(blob: Blob, node: Node) -> Encoded:
 
 
 for _name in _BINARY:
-    _encodes(BY_NAME[_name], clamps=_name in _ARITHMETIC)(_binary)
+    encodes(BY_NAME[_name], clamps=_name in _ARITHMETIC)(_binary)
 
 
-@_encodes(ops.SOFTMAX, unless=lambda n: None if n["axis"] == n.output.rank - 1 else "it is not along the last axis")
+@encodes(ops.SOFTMAX, unless=lambda n: None if n["axis"] == n.output.rank - 1 else "it is not along the last axis")
 def _softmax(blob: Blob, node: Node) -> Encoded:
     return "Softmax", {"input": blob.operand(node.inputs[0])}
 
@@ -120,7 +137,7 @@ def is_pooled(mean: Node) -> bool:
     return len(shape) >= 3 and set(mean["axes"]) == {axis for axis in pooled if shape[axis] != 1}
 
 
-@_encodes(ops.MEAN, unless=_mean_refusal)
+@encodes(ops.MEAN, unless=_mean_refusal)
 def _mean(blob: Blob, node: Node) -> Encoded:
     return "GlobalAvgPooling2d", {"input": blob.operand(node.inputs[0]), "flags": schema.KEEP_DIMS}
 
@@ -129,13 +146,13 @@ def _reshape_refusal(node: Node) -> str | None:
     return "XNNPACK can infer only one size" if sum(not isinstance(dim, int) for dim in node["shape"]) > 1 else None
 
 
-@_encodes(ops.RESHAPE, unless=_reshape_refusal)
+@encodes(ops.RESHAPE, unless=_reshape_refusal)
 def _reshape(blob: Blob, node: Node) -> Encoded:
     shape = [dim if isinstance(dim, int) else 0 for dim in node["shape"]]
     return "StaticReshape", {"rank": len(shape), "shape": shape, "input": blob.operand(node.inputs[0])}
 
 
-@_encodes(ops.PERMUTE)
+@encodes(ops.PERMUTE)
 def _permute(blob: Blob, node: Node) -> Encoded:
     return "StaticTranspose", {"rank": node.output.rank, "order": node["order"], "input": blob.operand(node.inputs[0])}
 
@@ -151,7 +168,7 @@ def _slice_refusal(node: Node) -> str | None:
     return None
 
 
-@_encodes(ops.SLICE, unless=_slice_refusal)
+@encodes(ops.SLICE, unless=_slice_refusal)
 def _slice(blob: Blob, node: Node) -> Encoded:
     # Sizes are bounds, which XNNPACK clamps to what there is.
     offsets = ops.with_dim((0,) * node.output.rank, node["axis"], node["start"])
@@ -169,35 +186,50 @@ def _pads_all_empty(node: Node) -> bool:
     return any(lower(dim) < 1 and pair != (0, 0) for dim, pair in zip(node.inputs[0].shape, node["pads"], strict=True))
 
 
-@_encodes(ops.PAD, unless=_pad_refusal)
+@encodes(ops.PAD, unless=_pad_refusal)
 def _pad(blob: Blob, node: Node) -> Encoded:
     before, after = zip(*node["pads"], strict=True)
     fields = {"before": before, "after": after, "value": float(torch.tensor(float(node["value"])))}
     return "StaticConstantPad", fields | {"input": blob.operand(node.inputs[0])}
 
 
-@_encodes(ops.CONCAT)
+@encodes(ops.CONCAT)
 def _concat(blob: Blob, node: Node) -> Encoded:
     inputs = {f"input{index}": blob.operand(x) for index, x in enumerate(node.inputs)}
     return f"Concatenate{len(inputs)}", {"axis": node["axis"], **inputs}
 
 
-@_encodes(ops.MATMUL)
+@encodes(ops.MATMUL)
 def _matmul(blob: Blob, node: Node) -> Encoded:
     x, y = map(blob.operand, node.inputs)
     return "BatchMatrixMultiply", {"input": x, "other": y, "flags": schema.TRANSPOSE_B * node["transpose_b"]}
 
 
-def _parameters(blob: Blob, node: Node, weight: Value, use: object) -> dict[str, int]:
+def _narrowed(filter: Value) -> Value:
+    """The filter in float16, if the model holds it in half precision and float16 has the range for it.
+
+    XNNPACK widens it as it packs it, so the arithmetic is that of float32.
+    """
+    if not (types := getattr(filter.weight, "stored_as", None)) or not types <= HALVES:
+        return filter
+    least, most = filter.weight.tensor().flatten(1).aminmax(dim=1)
+    peaks = torch.maximum(-least, most)
+    if not ((peaks == 0) | (peaks >= _FAINTEST_HALF) & (peaks <= torch.finfo(torch.float16).max)).all():
+        return filter
+    type = filter.type._replace(dtype=DType.float16)
+    return Value(type, weight=Weight(type, torch.Tensor.half, [filter.weight]))
+
+
+def _parameters(blob: Blob, node: Node, weight: Value, use: object, narrow: bool = True) -> dict[str, int]:
     x, _, *bias = node.inputs
     if all(part.is_constant for part in (weight, *bias)):
-        ids = [blob.packed(part, use) for part in (weight, *bias)]
+        ids = [blob.packed(part, use) for part in (_narrowed(weight) if narrow else weight, *bias)]
     else:
         ids = [blob.operand(part) for part in (weight, *bias)]
     return {"input": blob.operand(x), "filter": ids[0], "bias": ids[1] if bias else schema.NO_ID}
 
 
-@_encodes(ops.LINEAR, clamps=True)
+@encodes(ops.LINEAR, clamps=True)
 def _linear(blob: Blob, node: Node) -> Encoded:
     return "FullyConnected", _parameters(blob, node, node.inputs[1], "linear")
 
@@ -205,7 +237,7 @@ def _linear(blob: Blob, node: Node) -> Encoded:
 def image_refusal(node: Node) -> str | None:
     """Why a convolution, pooling or resizing cannot be delegated, whatever its layout."""
     x, *parameters = node.inputs
-    if not all(part.is_constant for part in parameters):
+    if not all(part.is_constant or (part.rank > 1 and stored(part)) for part in parameters):
         return "its weights are known only at run time"
     if not isinstance(x.shape[-1 if node["channels_last"] else 1], int):
         return "its number of channels is known only at run time"
@@ -234,9 +266,9 @@ def _arranged(weight: Value, shape: tuple[Any, ...], arrange: Callable[[torch.Te
     return Value(type, weight=Weight(type, arrange, [weight.weight]))
 
 
-@_encodes(ops.CONV, ops.CONV_TRANSPOSE, unless=_layout_refusal, clamps=True)
-def _conv(blob: Blob, node: Node) -> Encoded:
-    weight, groups = node.inputs[1], node["groups"]
+def convolution(node: Node, weight: Value, depthwise: bool = True) -> tuple[str, dict[str, int], Value]:
+    """The kind of node, its fields but for the tensors, and its filter."""
+    groups = node["groups"]
     inputs, outputs, window = upper(node.inputs[0].shape[3]) // groups, node.output.shape[3], weight.shape[2:]
     fields = _geometry(node, window) | {"group_inputs": inputs, "group_outputs": outputs // groups, "groups": groups}
     if node.op is ops.CONV_TRANSPOSE:
@@ -247,20 +279,26 @@ def _conv(blob: Blob, node: Node) -> Encoded:
             (outputs, *window, inputs),
             lambda w: w.unflatten(0, (groups, -1)).permute(0, 2, 3, 4, 1).flatten(0, 1),
         )
-    elif groups > 1 and inputs == 1:
+    elif depthwise and groups > 1 and inputs == 1:
         kind, filter = "DepthwiseConv2d", _arranged(weight, (1, *window, outputs), lambda w: w.permute(1, 2, 3, 0))
     else:
         kind, filter = "Conv2d", _arranged(weight, (outputs, *window, inputs), lambda w: w.permute(0, 2, 3, 1))
-    return kind, fields | _parameters(blob, node, filter, (kind, fields))
+    return kind, fields, filter
 
 
-@_encodes(ops.MAX_POOL, ops.AVG_POOL, unless=_layout_refusal, clamps=True)
+@encodes(ops.CONV, ops.CONV_TRANSPOSE, unless=_layout_refusal, clamps=True)
+def _conv(blob: Blob, node: Node) -> Encoded:
+    kind, fields, filter = convolution(node, node.inputs[1])
+    return kind, fields | _parameters(blob, node, filter, (kind, fields), narrow=kind != "DepthwiseConv2d")
+
+
+@encodes(ops.MAX_POOL, ops.AVG_POOL, unless=_layout_refusal, clamps=True)
 def _pool(blob: Blob, node: Node) -> Encoded:
     kind = "MaxPooling2d" if node.op is ops.MAX_POOL else "AvgPooling2d"
     return kind, _geometry(node, node["window"]) | {"input": blob.operand(node.inputs[0])}
 
 
-@_encodes(ops.RESIZE_BILINEAR, unless=_layout_refusal)
+@encodes(ops.RESIZE_BILINEAR, unless=_layout_refusal)
 def _resize(blob: Blob, node: Node) -> Encoded:
     fields = {
         "height": node["size"][0],
