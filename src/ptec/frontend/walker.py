@@ -27,8 +27,8 @@ from ptec.ops import from_torch
 from ptec.ops.refusals import Refusals
 
 _ASSERT = torch.ops.aten._assert_scalar.default
-# It writes to arguments that it does not return, which its rule reports as side effects.
-_TRACKING = (torch.ops.aten._native_batch_norm_legit.default,)
+# These write to arguments that they do not return, which their rules report as side effects.
+_TRACKING = (torch.ops.aten._native_batch_norm_legit.default, torch.ops.aten._batch_norm_with_update.default)
 
 
 def read(tree: Any) -> Any:

@@ -77,10 +77,10 @@ def overlap_add(b: Builder, x: Value, axis: int, stride: int, dilation: int = 1)
     """Adds up windows that start `stride` apart. `axis` counts them, and the next, which is static, runs along each."""
     outer, (count, size), inner = x.shape[:axis], x.shape[axis : axis + 2], x.shape[axis + 2 :]
     before, width, span = shapes.product(outer), shapes.product(inner), (size - 1) * dilation + 1
-    spread = b.pad(b.reshape(x, (before, count, size, width)), [(0, (dilation - 1) * width)])
+    spread = b.pad(b.reshape(x, (before, count, size, 1, width)), [(0, dilation - 1), (0, 0)])
     # Cut into pieces of one stride, the windows overlap only by whole pieces.
     pieces = shapes.ceil_div(span, stride)
-    rows = with_length(b, b.reshape(spread, (before, count, size * dilation * width)), 2, pieces * stride * width)
+    rows = with_length(b, b.reshape(spread, (before, count, size * dilation, width)), 2, pieces * stride)
     shifted = [pad_axis(b, piece, 1, at, pieces - 1 - at) for at, piece in enumerate(b.split(rows, 2, pieces))]
     total = b.reshape(reduce(b.add, shifted), (*outer, (count + pieces - 1) * stride, *inner))
     return b.slice(total, axis, 0, (count - 1) * stride + span)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ptec import ops, shapes
+from ptec.dtypes import DType
 from ptec.frontend.importer import Importer
 from ptec.frontend.registry import rule
 from ptec.ir import Value
@@ -98,8 +99,8 @@ def pure_batch_norm(b: Importer, x: Value, weight: Any, bias: Any, *options: Any
         nothing = b.full([0], 0, x.dtype)
         return _by_statistics(b, x, weight, bias, running[0], running[1], eps), nothing, nothing, *running
     mean, variance = observed = moments(b, x, [0, *range(2, x.rank)])
-    saved = [b.reshape(vector, x.shape[1:2]) for vector in (mean, b.elementwise("rsqrt", b.add(variance, eps)))]
-    running = _tracked(b, running, observed, x.numel // x.shape[1], momentum)
+    saved = [b.reshape(vector, [vector.numel]) for vector in (mean, b.elementwise("rsqrt", b.add(variance, eps)))]
+    running = _tracked(b, running, observed, shapes.product(x.shape[:1] + x.shape[2:]), momentum)
     return _by_statistics(b, x, weight, bias, mean, variance, eps), *saved, *running
 
 
@@ -124,6 +125,12 @@ def untracked_batch_norm(b: Importer, x: Value, weight: Any, bias: Any, *options
 @rule("_native_batch_norm_legit_no_training")
 def frozen_batch_norm(b: Importer, x: Value, weight: Any, bias: Any, *options: Any) -> tuple[Value, ...]:
     return native_batch_norm(b, x, weight, bias, *options[:2], False, *options[2:])
+
+
+@rule("_batch_norm_with_update")
+def updating_batch_norm(b: Importer, x: Value, weight: Any, bias: Any, *options: Any) -> tuple[Value, ...]:
+    """The last result is scratch space for a backward pass."""
+    return *native_batch_norm(b, x, weight, bias, *options[:2], True, *options[2:]), b.full([0], 0, DType.uint8)
 
 
 @rule("instance_norm")

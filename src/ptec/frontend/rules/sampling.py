@@ -1,111 +1,84 @@
-"""Random numbers and dropout, all made from the kernels `rand` and `randn`."""
+"""Sampling an image or a volume at given points, and the points that an affine map gives."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from functools import reduce
 
-import torch
-
-from ptec import ops
+from ptec import shapes
 from ptec.dtypes import DType
-from ptec.frontend.axes import forbid
+from ptec.frontend import windows
 from ptec.frontend.importer import Importer
 from ptec.frontend.registry import rule
-from ptec.frontend.rules.scans import running_sum
-from ptec.frontend.rules.searching import bisect
-from ptec.frontend.rules.sorting import topk, unstable_sort
-from ptec.frontend.terms import Term
-from ptec.ir import TensorType, Value
-from ptec.ops.builder import Operand
+from ptec.ir import Value
 from ptec.shapes import Dim
 
-
-def _draw(b: Importer, kernel: str, shape: Sequence[Dim], dtype: DType) -> Term:
-    return Term(b, b.call(f"{kernel}.out", tuple(shape), type=TensorType(dtype, tuple(shape))))
-
-
-def _uniform(b: Importer, shape: Sequence[Dim] | None = None) -> Term:
-    """In [0, 1), by default in the shape of the call's result. In float64, since the kernel may round up to 1."""
-    return _draw(b, "rand", b.result_types[0].shape if shape is None else shape, DType.float64)
+# PyTorch's numbers for the ways to interpolate, and for what lies outside the image.
+_LINEAR, _NEAREST, _CUBIC = range(3)
+_ZEROS, _BORDER, _REFLECTION = range(3)
+_EXACT_IN_FLOAT32 = 1 << 24
 
 
-def _as_term(b: Importer, x: Operand, dtype: DType = DType.float64) -> Term:
-    return Term(b, b.scalar(x, dtype))
+def _inside(b: Importer, place: Value, length: Dim, outside: int, align: bool) -> Value:
+    """Where `place` is read. With zeros outside, that may be in a frame that is one element wide."""
+    if outside == _REFLECTION:
+        edge, period = (0, shapes.maximum(2 * length - 2, 1)) if align else (0.5, 2 * length)
+        distance = b.elementwise("abs", b.add(place, edge))
+        rest = b.sub(distance, b.mul(b.elementwise("floor", b.div(distance, period)), period))
+        place = b.sub(b.elementwise("minimum", rest, b.sub(period, rest)), edge)
+    frame = int(outside == _ZEROS)
+    return b.elementwise("minimum", b.clamp(place, -frame, None), length - 1 + frame)
 
 
-@rule("rand", "rand_like")
-def rand(b: Importer, *_: Any, **__: Any) -> Value:
-    below_one = 1 - torch.finfo(ops.to_torch(b.exact_dtype)).eps / 2
-    return _draw(b, "rand", b.result_types[0].shape, b.dtype).clamp(None, below_one).value
+def _taps(b: Importer, point: Value, length: Dim, mode: int, outside: int, align: bool) -> list[tuple[Value, Value]]:
+    """The positions that are read along one axis, each with its weight."""
+    place = b.sub(b.mul(b.add(point, 1), (length - int(align)) / 2), 0 if align else 0.5)
+    if mode != _CUBIC:
+        place, outside = _inside(b, place, length, outside, align), min(outside, _BORDER)
+    if mode == _NEAREST:
+        return [(b.elementwise("round", place), b.scalar(1, place.dtype))]
+    below = b.elementwise("floor", place)
+    share = b.sub(place, below)
+    if mode == _LINEAR:
+        return [(below, b.sub(1, share)), (_inside(b, b.add(below, 1), length, outside, align), share)]
+    offsets = range(-1, 3)
+    return [(_inside(b, b.add(below, k), length, outside, align), windows.cubic(b, b.sub(share, k))) for k in offsets]
 
 
-def _normal(b: Importer, mean: Operand = 0, std: Operand = 1) -> Term:
-    return _draw(b, "randn", b.result_types[0].shape, b.dtype) * _as_term(b, std, b.dtype) + _as_term(b, mean, b.dtype)
+@rule("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", "_grid_sampler_2d_cpu_fallback")
+def grid_sample(b: Importer, x: Value, grid: Value, mode: int, outside: int, align: bool) -> Value:
+    """Each corner of each cell is a row in a table of pixels."""
+    batch, channels, *lengths = x.shape
+    frame = int(outside == _ZEROS)
+    framed = b.pad(windows.channels_last(b, x), [(frame, frame)] * len(lengths) + [(0, 0)])
+    count = shapes.product(framed.shape[:-1])
+    pixels = b.reshape(framed, (count, channels))
+    counter = DType.float32 if shapes.upper(count) <= _EXACT_IN_FLOAT32 else DType.float64
+    points = b.permute(b.reshape(grid, (batch, shapes.product(grid.shape[1:-1]), len(lengths))), (2, 0, 1))
+    axes = [
+        _taps(b, b.select(points, 0, len(lengths) - 1 - axis), length, mode, outside, align)
+        for axis, length in enumerate(lengths)
+    ]
+
+    def term(corner: Sequence[tuple[Value, Value]]) -> Value:
+        row = b.unsqueeze(b.cast(b.arange(batch), counter), 1)
+        for (place, _), length in zip(corner, framed.shape[1:-1], strict=True):
+            row = b.add(b.add(b.mul(row, length), frame), b.cast(place, counter))
+        # A point that is NaN must still name a row.
+        index = b.aten("clamp", b.cast(row, DType.int64), 0, count - 1)
+        share = reduce(b.mul, [weight for _, weight in corner])
+        return b.mul(b.take(pixels, 0, index), b.unsqueeze(share, -1))
+
+    total = reduce(b.add, map(term, itertools.product(*axes)))
+    return windows.channels_first(b, b.reshape(total, (batch, *grid.shape[1:-1], channels)))
 
 
-def _distribution(*names: str) -> Callable[[Callable[..., Term]], None]:
-    """Registers a function of the positional arguments. The others only say where the result goes."""
-
-    def register(draw: Callable[..., Term]) -> None:
-        rule(*names)(lambda b, *arguments, **_: draw(b, *arguments).value)
-
-    return register
-
-
-def _between(b: Importer, low: Operand, high: Operand) -> Term:
-    return _uniform(b) * (_as_term(b, high) - _as_term(b, low)) + _as_term(b, low)
-
-
-def _integers(b: Importer, *limits: Operand) -> Term:
-    return _between(b, *(0, *limits)[-2:]).floor()
-
-
-_distribution("randn", "randn_like")(lambda b, _: _normal(b))
-_distribution("normal")(lambda b, mean, std, *_: _normal(b, mean, std))
-_distribution("normal_functional")(lambda b, _, mean, std: _normal(b, mean, std))
-_distribution("log_normal")(lambda b, _, mean, std: _normal(b, mean, std).exp())
-_distribution("uniform")(lambda b, _, low, high: _between(b, low, high))
-_distribution("randint")(lambda b, *arguments: _integers(b, *arguments[:-1]))
-_distribution("randint_like", "random.to")(lambda b, _, *limits: _integers(b, *limits))
-_distribution("bernoulli")(lambda b, x, p=None: _uniform(b) < _as_term(b, x if p is None else p))
-_distribution("exponential")(lambda b, _, rate: (-_uniform(b)).log1p() / -rate)
-_distribution("geometric")(lambda b, _, p: ((-_uniform(b)).log1p() / math.log1p(-p)).floor() + 1)
-_distribution("cauchy")(lambda b, _, median, width: ((_uniform(b) - 0.5) * math.pi).tan() * width + median)
-rule("randperm")(lambda b, *_, **__: unstable_sort(b, _uniform(b).value, 0)[1])
-rule("prims::normal")(lambda b, _, *, mean, std, **__: _normal(b, mean, std).value)
-rule("prims::uniform")(lambda b, _, *, low, high, **__: _between(b, low, high).value)
-
-
-@rule("multinomial")
-def multinomial(b: Importer, weights: Value, count: Dim, replacement: bool, **_: Any) -> Value:
-    shares = _as_term(b, weights)
-    totals = Term(b, b.reduce(ops.SUM, shares.value, [-1]))
-    forbid(b, (~((shares >= 0) & (totals > 0) & (totals < math.inf))).value, "multinomial is given invalid weights")
-    if replacement or count == 1:
-        running = running_sum(b, shares.value, -1)
-        whole = Term(b, b.slice(running, -1, weights.shape[-1] - 1, 1))
-        return bisect(b, running, (_uniform(b) * whole).value, right=True)
-    # Of exponential clocks that run at these rates, the first to ring are a sample without replacement.
-    return topk(b, (shares / -_uniform(b, weights.shape).log()).value, count, -1, True, True)[1]
-
-
-@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", exact=True)
-def dropout_off(b: Importer, x: Value, probability: float, train: bool) -> Any:
-    return NotImplemented if train and probability else x
-
-
-@rule("native_dropout")
-def native_dropout(b: Importer, x: Value, probability: float, train: bool | None) -> tuple[Value, Value]:
-    if train is False or not probability:
-        return x, b.full(x.shape, True, DType.bool)
-    kept = _draw(b, "rand", x.shape, x.dtype) >= probability
-    return (kept.to(x.dtype) * Term(b, x) * (1 / (1 - probability) if probability < 1 else 0)).value, kept.value
-
-
-rule("dropout")(lambda b, x, probability, train: native_dropout(b, x, probability, train)[0])
-
-
-@rule("rrelu")
-def rrelu(b: Importer, x: Value, low: float, high: float, train: bool, *_: Any) -> Value:
-    slope = _between(b, low, high).to(x.dtype).value if train else (low + high) / 2
-    return b.add(b.clamp(x, 0, None), b.mul(b.clamp(x, None, 0), slope))
+@rule("affine_grid_generator")
+def affine_grid(b: Importer, theta: Value, sizes: Sequence[Dim], align: bool) -> Value:
+    count = len(sizes) - 2
+    columns = [b.reshape(column, (sizes[0], *[1] * count, count)) for column in b.split(theta, 2, count + 1)]
+    grid = columns.pop()
+    for axis, (length, column) in enumerate(zip(sizes[2:], reversed(columns), strict=True), 1):
+        steps = b.sub(b.mul(b.cast(b.arange(length), theta.dtype), 2), length - 1)
+        line = b.div(steps, shapes.maximum(length - int(align), 1))
+        grid = b.add(grid, b.mul(windows.along(b, line, axis, grid), column))
+    return grid
