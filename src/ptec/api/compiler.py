@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from ptec import frontend
+from ptec import frontend, vendors
 from ptec.api.pipeline import Observer, Settings, build
 from ptec.api.program import Program
 from ptec.emit import EmitOptions
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
 from ptec.frontend.constants import constant_method
+from ptec.passes.quantize import RECIPES
 from ptec.target import Target
+from ptec.target.build import Operators
 
 Exported = ExportedProgram | str | os.PathLike[str]
 Source = torch.nn.Module | Exported | Mapping[str, Exported]
@@ -35,14 +37,24 @@ def exported_methods(source: Source, args: Any, kwargs: Any, dynamic_shapes: Any
                 "the path of a .pt2 file, or a dictionary of the last two by method name."
             )
         methods[name] = method if isinstance(method, ExportedProgram) else frontend.load_exported(method)
+        frontend.warn_if_traced_in_training(methods[name])
     return methods
 
 
 def _bounds_by_method(bounds: Bounds, methods: dict[str, ExportedProgram]) -> dict[str, Bounds]:
     """A bound applies to the input of that name in every method that has one."""
+    if not isinstance(bounds, Mapping):
+        raise PtecError(f"`bounds` must be a dictionary such as {{'x': {{0: 128}}}}, not {bounds!r}.")
     inputs = {name: set(method.graph_signature.user_inputs) for name, method in methods.items()}
     known = set().union(*inputs.values())
     return {name: {k: v for k, v in bounds.items() if k in inputs[name] or k not in known} for name in methods}
+
+
+def check_names(methods: Mapping[str, Any], constants: Mapping[str, Any]) -> None:
+    if clash := methods.keys() & constants.keys():
+        raise PtecError(f"{min(clash)!r} is both a method and a constant method. Rename one.")
+    if not methods and not constants:
+        raise PtecError("There is no method to compile.")
 
 
 def compile(
@@ -52,11 +64,12 @@ def compile(
     *,
     dynamic_shapes: Any = None,
     backend: Any = "xnnpack",
+    quantize: str | None = None,
     bounds: Bounds | None = None,
     constant_methods: Mapping[str, Any] | None = None,
     guards: bool = True,
     runtime: str = "1.4",
-    operators: Iterable[str] | None = None,
+    operators: Operators | None = None,
     alignment: int = 16,
     unplanned: Iterable[str] = (),
     memory_budget: int | None = None,
@@ -67,7 +80,9 @@ def compile(
     Args:
         source: A module, an ExportedProgram, the path of a `.pt2`, or a dictionary of the last two by method name.
         args: Example inputs, for a module. With `kwargs` and `dynamic_shapes`, as in `torch.export.export`.
-        backend: "xnnpack", or "portable" for a runtime that has only the portable kernels.
+        backend: "xnnpack", or "portable" for a runtime that has only the portable kernels. Or an ExecuTorch
+            Partitioner, or a list of them; what they leave runs on kernels, or on XNNPACK if "xnnpack" ends the list.
+        quantize: "int8" or "8da4w", to quantize linear, recurrent and embedding layers without calibration.
         bounds: Limits for dynamic sizes, as `{input: {axis: max or (min, max)}}`.
         constant_methods: Methods that only return these values, for metadata.
         guards: Whether each call checks its sizes and the model's own assertions.
@@ -77,17 +92,16 @@ def compile(
         unplanned: Any of "inputs", "outputs" and "buffers", whose memory the app then provides.
         memory_budget: The most bytes that a method's planned memory may take.
     """
-    if backend not in ("xnnpack", "portable"):
-        raise PtecError(f'The backend must be "xnnpack" or "portable", not {backend!r}.')
+    partitioners, use_xnnpack = vendors.split_backend(backend)
+    if quantize is not None and quantize not in RECIPES:
+        raise PtecError(f'quantize must be "int8" or "8da4w", not {quantize!r}. For other kinds, use torchao first.')
     target = Target(runtime, operators)
     kinds = frozenset([unplanned] if isinstance(unplanned, str) else unplanned)
-    settings = Settings(backend == "xnnpack", target, EmitOptions(guards, alignment, kinds, memory_budget), _observer)
+    settings = Settings(use_xnnpack, target, EmitOptions(guards, alignment, kinds, memory_budget), _observer, quantize)
     methods = exported_methods(source, args, kwargs, dynamic_shapes)
     constants = constant_methods or {}
-    if clash := methods.keys() & constants.keys():
-        raise PtecError(f"{min(clash)!r} is both a method and a constant method. Rename one.")
-    if not methods and not constants:
-        raise PtecError("There is no method to compile.")
+    check_names(methods, constants)
+    methods = vendors.partitioned(methods, partitioners)
     functions = frontend.import_program(methods, target, _bounds_by_method(bounds or {}, methods))
     functions += [constant_method(name, value) for name, value in constants.items()]
-    return Program(*build(functions, settings))
+    return Program(*build(dict.fromkeys(functions, settings)))

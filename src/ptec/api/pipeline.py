@@ -7,6 +7,7 @@ from ptec import passes
 from ptec.backends import portable, xnnpack
 from ptec.emit import EmitOptions, emit
 from ptec.ir import Function
+from ptec.passes.quantize import quantize, settle_weights
 from ptec.pte.model import Executable
 from ptec.pte.notes import Fallback, MethodNotes
 from ptec.target import Target
@@ -21,14 +22,20 @@ class Settings:
     target: Target = field(default_factory=Target)
     emit: EmitOptions = field(default_factory=EmitOptions)
     observer: Observer = lambda _stage, _function: None
+    quantize: str | None = None
 
 
 def _lower(function: Function, settings: Settings) -> list[Fallback]:
     target, observe = settings.target, settings.observer
     observe("import", function)
+    settle_weights(function, target)
+    if settings.quantize:
+        quantize(function, target, settings.quantize)
     passes.optimize(function, target)
     observe("optimize", function)
     (xnnpack if settings.use_xnnpack else portable).prepare(function, target)
+    if settings.use_xnnpack:
+        xnnpack.use_integer_kernels(function, target)
     passes.schedule(function)
     observe("prepare", function)
     fallbacks = xnnpack.delegate(function) if settings.use_xnnpack else []
@@ -38,9 +45,9 @@ def _lower(function: Function, settings: Settings) -> list[Fallback]:
     return fallbacks
 
 
-def build(functions: list[Function], settings: Settings) -> tuple[Executable, dict[str, MethodNotes]]:
-    fallbacks = [_lower(function, settings) for function in functions]
-    executable, notes = emit(functions, settings.target, settings.emit)
+def build(functions: dict[Function, Settings]) -> tuple[Executable, dict[str, MethodNotes]]:
+    fallbacks = [_lower(function, settings) for function, settings in functions.items()]
+    executable, notes = emit([(function, settings.target, settings.emit) for function, settings in functions.items()])
     for function, own in zip(functions, fallbacks, strict=True):
         notes[function.name].fallbacks = own
     return executable, notes

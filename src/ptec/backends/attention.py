@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 from ptec import ops
-from ptec.ir import Node, Value
+from ptec.backends.blocks import by_blocks
+from ptec.ir import Node, TensorType, Value
 from ptec.ops import Builder
 from ptec.passes import Rules
-from ptec.shapes import less, lower, upper
+from ptec.shapes import Dim, ceil_div, less, upper
 
 RULES = Rules()
 _CACHED_BYTES = 1 << 20  # Scores up to about this size stay in a core's own cache between the three steps.
+_BLOCKED_BYTES = 1 << 22  # One head with more goes by blocks of queries.
+_LEAST_QUERIES = 128  # In a block, since each block packs the keys again.
 
 
 def _product(b: Builder, q: Value, k: Value, v: Value, bias: Value | None) -> Value:
@@ -60,19 +63,46 @@ def _head_by_head(b: Builder, q: Value, k: Value, v: Value, masks: Sequence[Valu
     return b.transpose(joined, 1, 2)
 
 
+def _head_bytes(q: Value, k: Value) -> int:
+    return TensorType(q.dtype, (q.shape[0], q.shape[2], k.shape[2])).max_bytes
+
+
 def _heads_per_step(q: Value, k: Value) -> int:
     """The most whose scores fit the cache. They must be whole groups, or an equal part of one."""
     heads, group = upper(q.shape[1]), upper(q.shape[1] // k.shape[1])
-    head_bytes = upper(q.shape[0]) * upper(q.shape[2]) * upper(k.shape[2]) * q.dtype.itemsize
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (n % group == 0 or group % n == 0)]
-    return max((n for n in fitting if n * head_bytes <= _CACHED_BYTES), default=1)
+    return max((n for n in fitting if n * _head_bytes(q, k) <= _CACHED_BYTES), default=1)
+
+
+def _by_query_blocks(b: Builder, node: Node, block: int) -> Value:
+    q, k, v, *masks = node.inputs
+
+    def compute(start: Dim, length: Dim) -> Value:
+        queries, *own = (x if x.shape[2] == 1 else b.slice(x, 2, start, length) for x in (q, *masks))
+        return _side_by_side(b, b.build(ops.ATTENTION, queries, k, v, *own, **node.attrs))
+
+    joined = by_blocks(b, TensorType(q.dtype, (q.shape[0], q.shape[2], q.shape[1] * v.shape[3])), 1, block, compute)
+    return b.transpose(b.reshape(joined, (q.shape[0], q.shape[2], q.shape[1], v.shape[3])), 1, 2)
+
+
+def _require_keys(b: Builder, count: Dim) -> None:
+    """A Dim allows 0 unless told otherwise. Refusing such a call is better than padding every product for it."""
+    function = b.function
+    is_input_size = any(count in x.shape for x in function.body.parameters)
+    if is_input_size and function.may_be_zero(count) and b.anchor.block is function.body:
+        b.guard(less(0, count), f"{count} must be at least 1, since attention needs a key")
+        function.nonzero.add(count)
 
 
 @RULES.on(ops.ATTENTION)
 def expand_attention(b: Builder, node: Node) -> Value:
     q, k, v, *masks = node.inputs
-    if lower(k.shape[2]) == 0 and k.shape[2] != q.shape[2]:
-        b.guard(less(0, k.shape[2]), "attention needs at least one key")
+    if k.shape[2] != q.shape[2]:
+        _require_keys(b, k.shape[2])
+    rows, head_bytes = upper(q.shape[2]), _head_bytes(q, k)
+    if head_bytes > _BLOCKED_BYTES and rows >= 2 * _LEAST_QUERIES:
+        blocks = min(ceil_div(head_bytes, _BLOCKED_BYTES // 2), rows // _LEAST_QUERIES)
+        return _by_query_blocks(b, node, ceil_div(rows, blocks))
     q = b.mul(q, node["scale"])
     heads = q.shape[1]
     step = _heads_per_step(q, k) if isinstance(heads, int) and heads else None

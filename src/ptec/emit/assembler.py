@@ -27,6 +27,7 @@ class Assembler(ABC):
         self.block: Block | None = None
         self.origins: list[Origin] = []
         self.buffers: list[Buffer] = []
+        self.named_data: dict[str, model.Data] = {}
         self._literals: dict[str, int] = {}
         self._touched: list[dict[Buffer, None]] = []  # For each loop that is open.
 

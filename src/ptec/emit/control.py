@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 
 from ptec import ops
+from ptec.emit.delegates import DelegateAssembler
 from ptec.emit.storage import Slot
-from ptec.emit.tensors import TensorAssembler
 from ptec.ir import Block, Node, Value
 from ptec.pte import model
 from ptec.shapes import lower, upper
 
 
-class BlockAssembler(TensorAssembler):
+class BlockAssembler(DelegateAssembler):
     def emit_block(self, block: Block) -> None:
         outer = self.block, self.origin
         self.block = block

@@ -9,7 +9,7 @@ from ptec.emit.storage import Home, Slot
 from ptec.emit.tensors import overwritable
 from ptec.ir import Function, Input, Node, Output, State, TensorType, Value
 from ptec.pte.notes import Origin
-from ptec.shapes import Expr
+from ptec.shapes import Expr, substitute, symbol
 from ptec.shapes.algebra import terms_of
 from ptec.target import Target
 
@@ -62,6 +62,7 @@ class MethodAssembler(BlockAssembler):
     def _read_sizes(self, declared: dict[Input, Slot]) -> None:
         """The runtime checks only the rank and the element count of a dynamic input."""
         axes = [(e, axis) for e, slot in declared.items() if slot.tensor.dynamic for axis in range(len(e.shape))]
+        read_from: dict[Expr, Expr] = {}
         # A symbol is read from an axis that it is the size of, if there is one, before any that derives from it.
         for entry, axis in sorted(axes, key=lambda pair: getattr(pair[0].shape[pair[1]], "op", "") != "symbol"):
             dim, name = entry.shape[axis], f"{entry.name}.shape[{axis}]"
@@ -72,20 +73,25 @@ class MethodAssembler(BlockAssembler):
             if isinstance(dim, Expr) and unbound:
                 self.guard_range(size, dim.lo or -math.inf, dim.hi, name)
                 self.computed[unbound[0]] = self._solved(size, dim, unbound[0])
+                if dim is unbound[0]:
+                    read_from[dim] = symbol(name)
             if not unbound or dim is not unbound[0]:
-                self.guard_equal(size, dim, name)
+                self.guard_equal(size, dim, f"{name} must be {substitute(dim, read_from)}")
 
-    def _solved(self, size: int, dim: Expr, symbol: Expr) -> int:
-        if dim is symbol:
+    def _solved(self, size: int, dim: Expr, unknown: Expr) -> int:
+        if dim is unknown:
             return size
         terms = terms_of(dim)
         shifted = self.primitive("sub", int, size, self.literal(terms.get((), 0)))
-        return self.primitive("floordiv", int, shifted, self.literal(terms[symbol,]))
+        return self.primitive("floordiv", int, shifted, self.literal(terms[unknown,]))
 
     def _output(self, output: Output) -> Slot | int:
         if output.index is None:
             return self.scalar(output.literal) if isinstance(output.literal, Expr) else self.value(output.literal)
         value = self.function.body.results[output.index]
+        if order := output.dim_order:
+            home = Home.CALLER if self._unplanned("outputs") else Home.ARENA
+            return self.copy(self.ordered(value, order), self.ordered(value, order, home))
         slot = self.slot(value)
         if not self._unplanned("outputs"):
             return self.duplicate(value) if slot.is_pointer or slot.buffer.home is Home.CALLER else slot

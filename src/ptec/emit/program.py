@@ -18,11 +18,11 @@ def _signature(function: Function) -> tuple[list[str], list[str]]:
     return inputs, [repr(out.literal if out.index is None else results[out.index].type) for out in function.outputs]
 
 
-def emit(functions: list[Function], target: Target, options: EmitOptions) -> tuple[Executable, dict[str, MethodNotes]]:
-    assemblers = [MethodAssembler(function, target, options) for function in functions]
+def emit(functions: list[tuple[Function, Target, EmitOptions]]) -> tuple[Executable, dict[str, MethodNotes]]:
+    assemblers = [MethodAssembler(*function) for function in functions]
     for assembler in assemblers:
         assembler.run()
-    states, state_size = arenas.state_offsets(assemblers, options.alignment)
+    states, state_size = arenas.state_offsets(assemblers, max(a.options.alignment for a in assemblers))
     executable, notes = Executable([]), {}
     for assembler in assemblers:
         notes[assembler.method.name] = own = MethodNotes(*_signature(assembler.function), origins=assembler.origins)

@@ -97,7 +97,7 @@ class ScalarAssembler(Assembler):
                 violated = self.primitive(op, bool, index, self.literal(int(bound)))
                 self.fail_if(violated, self.located(f"{name} must be at {word} {bound}"))
 
-    def guard_equal(self, index: int, expected: Scalar, name: str) -> None:
+    def guard_equal(self, index: int, expected: Scalar, message: str) -> None:
         if self.options.guards:
             equal = self.primitive("eq", bool, index, self.scalar(expected))
-            self.fail_if(self.primitive("sym_not", bool, equal), f"{name} must be {expected}")
+            self.fail_if(self.primitive("sym_not", bool, equal), message)

@@ -10,7 +10,6 @@ from ptec.emit.scalars import ScalarAssembler
 from ptec.emit.storage import Buffer, Home, Slot
 from ptec.ir import Function, Node, TensorType, Value
 from ptec.ops.calls import fill_operands
-from ptec.pte import model
 from ptec.shapes import Expr, lower
 from ptec.target import Target
 
@@ -27,7 +26,6 @@ class TensorAssembler(ScalarAssembler):
     def __init__(self, function: Function, target: Target, options: EmitOptions) -> None:
         super().__init__(function.name, target, options)
         self.liveness = Liveness(function)
-        self.named_data: dict[str, model.Data] = {}
         self.slots: dict[object, Slot] = {}
         # State and the caller's tensors are overwritten only on the way to their own new values.
         self.updating: dict[Node, set[Buffer]] = {}
@@ -79,18 +77,6 @@ class TensorAssembler(ScalarAssembler):
             self.call(node["kernel"], arguments, outs)
         for value, out in zip(node.outputs, outs, strict=True):
             self.hold(value, self.resize(out, value.type) if 0 in value.shape else out)
-        self.bind_sizes(node)
-
-    def emit_delegate(self, node: Node) -> None:
-        arguments = fill_operands(node["arguments"], list(map(self.slot, node.inputs)))
-        scalars = {at: self.argument(x, "Scalar") for at, x in enumerate(arguments) if not isinstance(x, Slot)}
-        for value in node.outputs:
-            self.hold(value, self.allocate(value.type))
-        inputs = [scalars[at] if at in scalars else self.touch(x) for at, x in enumerate(arguments)]
-        outputs = [self.touch(self.slots[value]) for value in node.outputs]
-        self.named_data |= node["payload"].named_data
-        self.method.delegates.append(node["payload"].delegate)
-        self.append(model.DelegateCall(len(self.method.delegates) - 1, (*inputs, *outputs)))
         self.bind_sizes(node)
 
     def emit_empty(self, node: Node) -> None:

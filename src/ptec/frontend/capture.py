@@ -21,21 +21,33 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from ptec import files
 from ptec.errors import BadFileError, ExportError, PtecWarning, ShapeError
 from ptec.frontend.origins import is_users
-from ptec.frontend.recurrent_patch import whole_recurrent_layers
+from ptec.frontend.recurrent_patch import PACKED_ADVICE, whole_recurrent_layers
 
-_MODE_SENSITIVE = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._NormBase, torch.nn.RNNBase)
+_TRAINING = "The model is in training mode, so dropout and batch normalization act as in training. Call .eval() first."
+_MODE_SENSITIVE = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._NormBase)
 
 
 def _warn_if_training(model: torch.nn.Module) -> None:
     training = [module for module in model.modules() if module.training]
     if any(isinstance(m, _MODE_SENSITIVE) or next(m.parameters(recurse=False), None) is not None for m in training):
-        message = "The model is in training mode, so dropout and batch normalization act as in training. Call .eval()."
-        warnings.warn(message, PtecWarning, stacklevel=3)
+        warnings.warn(_TRAINING, PtecWarning, stacklevel=3)
+
+
+def _acts_as_in_training(node: torch.fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    given = dict(zip((a.name for a in schema.arguments), node.args, strict=False)) if schema else {}
+    has_effect = given.get("p") or given.get("dropout") or given.get("running_mean") is not None
+    return bool(has_effect) and True in (given.get("train"), given.get("training"))
+
+
+def warn_if_traced_in_training(program: ExportedProgram) -> None:
+    if any(map(_acts_as_in_training, program.graph.nodes)):
+        warnings.warn(_TRAINING, PtecWarning, stacklevel=4)
 
 
 def _users_line(frames: traceback.StackSummary) -> str:
     """The innermost line of the model, or else of the layer of PyTorch's that it called."""
-    inside = [f for f in frames[next((i for i, f in enumerate(frames) if f.name == "forward"), len(frames)) :]]
+    inside = frames[next((i for i, f in enumerate(frames) if f.name == "forward"), len(frames)) :]
     layers = [f for f in inside if is_users(f.filename)] or [f for f in inside if "nn" in PurePath(f.filename).parts]
     return f"{PurePath(layers[-1].filename).name}:{layers[-1].lineno} ({layers[-1].line})" if layers else ""
 
@@ -52,20 +64,29 @@ def _watching_sizes(lines: dict[str, str]) -> Iterator[None]:
         sources = {s: env.var_to_sources[s][0].name for s in guard.free_symbols if env.var_to_sources.get(s)}
         names = {s: type(s)(env.source_name_to_debug_name.get(name, name)) for s, name in sources.items()}
         if names and getattr(guard, "rel_op", "") != "!=" and (line := _users_line(stack)):
-            lines.setdefault(str(guard.xreplace(names)), line)
+            named = guard.xreplace(names)
+            text = f"{named.lhs} {named.rel_op} {named.rhs}" if hasattr(named, "rel_op") else str(named)
+            lines.setdefault(text, line)
         original(env, prefix, guard, *args, **kwargs)
 
     with mock.patch.object(ShapeEnv, "_log_guard", log_guard):
         yield
 
 
+def _is_about_dims(error: Exception) -> bool:
+    return any(words in str(error) for words in ("Constraints violated", "dynamic_shapes", "user-specified dim hint"))
+
+
 def _explained(error: Exception, size_lines: dict[str, str]) -> ExportError | ShapeError:
     summary = str(error).split("\n\n")[0].replace(' For more information, run with TORCH_LOGS="+dynamic".', "").strip()
-    if "Constraints violated" in summary or "dynamic" in summary.lower() and size_lines:
-        equalities = {guard: line for guard, line in size_lines.items() if guard.startswith("Eq(")} or size_lines
+    if _is_about_dims(error) and size_lines:
+        equalities = {guard: line for guard, line in size_lines.items() if "==" in guard} or size_lines
         causes = [f"  {line} needs {guard}" for guard, line in list(equalities.items())[:8]]
         return ShapeError("\n".join(["A size that was declared dynamic cannot stay so:", *causes, summary]))
     line = _users_line(traceback.extract_tb(error.__traceback__))
+    in_scope = (x for frame, _ in traceback.walk_tb(error.__traceback__) for x in frame.f_locals.values())
+    if any(type(x) is torch.nn.utils.rnn.PackedSequence for x in in_scope):
+        return ExportError(f"At {line}: {PACKED_ADVICE}.")
     advice = ""
     if isinstance(error, GuardOnDataDependentSymNode):
         advice = "\nPython code depends on a tensor's values. Use torch.cond, or state the fact with torch._check."
@@ -122,7 +143,7 @@ def export(
                 return torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
             except Exception as error:  # The model's own code runs here, and may raise anything.
                 errors.append(error)
-                if not isinstance(error, GuardOnDataDependentSymNode):
+                if _is_about_dims(error):
                     break
     raise _explained(errors[0], size_lines) from errors[0]
 

@@ -74,6 +74,15 @@ def _symbol_range(axes: list[_Axis], symbols: Symbols, given: dict[tuple[str, in
     return lo, hi
 
 
+def _dim_name(tensor: torch.Tensor, symbol: sympy.Symbol) -> str | None:
+    """What the user called the Dim. A saved program no longer knows."""
+    env = next(size for size in tensor.shape if isinstance(size, torch.SymInt)).node.shape_env
+    names = (
+        env.source_name_to_debug_name.get(source.name, source.name) for source in env.var_to_sources.get(symbol, ())
+    )
+    return next((name for name in names if name.isidentifier() and name != symbol.name), None)
+
+
 def declare_dims(tensors: Mapping[str, torch.Tensor], symbols: Symbols, bounds: Bounds) -> None:
     """Makes the inputs' symbols known. Raises ShapeError if one has no upper bound."""
     given = _given_ranges(bounds, tensors)
@@ -88,7 +97,8 @@ def declare_dims(tensors: Mapping[str, torch.Tensor], symbols: Symbols, bounds: 
         lo, hi = _symbol_range(axes, symbols, given)
         scale, offset = _linear(axes[0]) or (1, 0)
         name = f"({axes[0]} - {offset})" if offset else str(axes[0])
-        symbols.known[symbol] = shapes.symbol(name if scale == 1 else f"({name} / {scale})", lo, hi)
+        name = _dim_name(tensors[axes[0].input], symbol) or (name if scale == 1 else f"({name} / {scale})")
+        symbols.known[symbol] = shapes.symbol(name, lo, hi)
         if math.isinf(hi):
             unbounded.append(axes[0])
     if unbounded:

@@ -19,9 +19,10 @@ def is_users(filename: str) -> bool:
 @lru_cache(maxsize=4096)
 def _line(stack_trace: str) -> tuple[str, str]:
     frames = _FRAME.findall(stack_trace)
+    frames = [f for f in frames if is_users(f[0])] or [f for f in frames if "nn" in PurePath(f[0]).parts]
     if not frames:
         return "", ""
-    filename, number, code = ([frame for frame in frames if is_users(frame[0])] or frames)[-1]
+    filename, number, code = frames[-1]
     return f"{PurePath(filename).name}:{number}", code.strip()
 
 

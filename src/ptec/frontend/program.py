@@ -14,6 +14,7 @@ from ptec.frontend.assumptions import guard_assumptions
 from ptec.frontend.complex_pairs import is_complex
 from ptec.frontend.dims import Bounds, declare_dims
 from ptec.frontend.importer import Importer
+from ptec.frontend.subclasses import unwrapped
 from ptec.frontend.symbolic import SYMBOLIC, Symbols
 from ptec.frontend.walker import Walker, inline
 from ptec.ir import Function, Input, Output, State, TensorType, Value
@@ -87,9 +88,11 @@ class _ProgramImport:
         self.arguments[variable] = entry
         return variable
 
-    def _stored(self, spec: InputSpec) -> Variable:
+    def _stored(self, spec: InputSpec) -> Any:
         name = spec.target or spec.arg.name
-        tensor = self.program.state_dict.get(name, self.program.constants.get(name))
+        return unwrapped(name, self.program.state_dict.get(name, self.program.constants.get(name)), self._plain)
+
+    def _plain(self, name: str, tensor: Any) -> Variable:
         if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout is not torch.strided:
             raise UnsupportedError(f"{name} is not a dense tensor with data, so it cannot be stored in the file.")
         storage = tensor.untyped_storage()._cdata

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._decomp import global_decomposition_table
 from torch._subclasses.fake_tensor import is_fake
 
+PACKED_ADVICE = "packed sequences cannot be compiled; run the layer on the padded batch, and pick outputs by length"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 

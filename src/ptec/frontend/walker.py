@@ -10,23 +10,26 @@ import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_aggregate, map_arg
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from ptec import shapes
 from ptec.errors import UnsupportedError
 from ptec.frontend.aliasing import Variable, aliased_operands
+from ptec.frontend.checks import ASSERT, sort_checks
 from ptec.frontend.complex_pairs import is_complex
 from ptec.frontend.complex_views import ComplexView
 from ptec.frontend.higher_order import HIGHER_ORDER
 from ptec.frontend.importer import Importer
 from ptec.frontend.origins import origin_of
 from ptec.frontend.scalars import SCALAR_FUNCTIONS
-from ptec.frontend.symbolic import SYMBOLIC, Symbols, holds_from_two
+from ptec.frontend.subclasses import Wrapper
+from ptec.frontend.symbolic import SYMBOLIC, Symbols
 from ptec.frontend.tracing import Trace, leaves, variables
 from ptec.ir import Trait, Value
 from ptec.ops import from_torch
 from ptec.ops.refusals import Refusals
 
-_ASSERT = torch.ops.aten._assert_scalar.default
 # These write to arguments that they do not return, which their rules report as side effects.
 _TRACKING = (torch.ops.aten._native_batch_norm_legit.default, torch.ops.aten._batch_norm_with_update.default)
 
@@ -86,15 +89,18 @@ class Walker:
         env: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
         for node, operand in env.items():
             self._learn(node.meta.get("val"), read(operand))
-        conditions = [check.args[0] for check in module.graph.find_nodes(op="call_function", target=_ASSERT)]
-        recorded = [c.meta.get("val") for c in conditions if isinstance(c, fx.Node)]
         outer = self.b.origin, self.symbols.checks
-        self.symbols.checks = [value.node.expr for value in recorded if isinstance(value, torch.SymBool)]
+        self.symbols.checks, added = sort_checks(module.graph)
+        self.symbols.ranges = self.symbols.ranges | {
+            unknown: ValueRanges(-int_oo, self.symbols.ranges[unknown].upper)
+            for unknown in added.values()
+            if unknown in self.symbols.ranges and not self.symbols.knows(unknown)
+        }
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 attribute = operator.attrgetter(node.target)(module)
                 env[node] = Variable(self.b.constant(attribute)) if isinstance(attribute, torch.Tensor) else attribute
-            elif node.op == "call_function":
+            elif node.op == "call_function" and node not in added:
                 env[node] = self._call_or_refuse(node, env)
         self.b.origin, self.symbols.checks = outer
         return map_arg(module.graph.output_node().args[0], env.__getitem__)
@@ -128,10 +134,11 @@ class Walker:
         args, kwargs = map_arg((node.args, node.kwargs), env.__getitem__)
         if target is operator.getitem:
             return args[0][args[1]]
-        if target is _ASSERT:
-            return self._check(node, args[0])
+        if target is ASSERT:
+            return self.b.guard(args[0], f"the model checks that {args[0]}")
         if isinstance(target, OpOverload):
-            return self._operator(node, target, args, kwargs, env)
+            wrapper = next((leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Wrapper)), None)
+            return wrapper.lower(target, args) if wrapper else self._operator(node, target, args, kwargs, env)
         name = getattr(target, "__name__", "")
         if isinstance(target, HigherOrderOperator) and name in HIGHER_ORDER:
             return self._settle(node, HIGHER_ORDER[name](self, *args, **kwargs), known)
@@ -225,24 +232,3 @@ class Walker:
         elif expr.is_Symbol:
             ours = self.symbols.known[expr] = self.b.assume(ours, *self.symbols.checked_range(expr))
         return ours
-
-    def _check(self, node: fx.Node, condition: Any) -> None:
-        if condition is not True and not (holds_from_two(condition) and _comes_from_tracing(node)):
-            self.b.guard(condition, f"the model checks that {condition}")
-
-
-def _comes_from_tracing(check: fx.Node) -> bool:
-    """Whether this is the `u >= 2` that export records once it has equated `u` with a size that it traced as such."""
-    comparison = check.args[0]
-    if not isinstance(comparison, fx.Node) or comparison.target is not operator.ge or comparison.args[1] != 2:
-        return False
-    value = getattr(comparison.args[0], "meta", {}).get("val")
-    if not isinstance(value, torch.SymInt):
-        return False
-    env = value.node.shape_env
-    asked = [a.expr for checks in env.deferred_runtime_asserts.values() for a in checks if a.expr.is_Relational]
-    wanted = [
-        a for a in asked if a.canonical.rel_op in (">=", ">") and a.canonical.rhs + (a.canonical.rel_op == ">") == 2
-    ]
-    equated = not any(map(env.is_unbacked_symint, value.node.expr.free_symbols))
-    return equated and not any(env.replace(a.canonical.lhs) == value.node.expr for a in wanted)

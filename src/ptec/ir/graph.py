@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
@@ -9,7 +11,10 @@ from typing import Any, NamedTuple
 
 from ptec.dtypes import DType
 from ptec.pte.notes import Origin
-from ptec.shapes import Dim, Expr, Scalar, Shape, product, symbols_in, upper
+from ptec.shapes import Dim, Expr, Scalar, Shape, lower, product, symbols_in, upper
+
+# The axes of a tensor of the runtime, as they lie in memory from the outermost. None is row-major.
+DimOrder = tuple[int, ...] | None
 
 
 class TensorType(NamedTuple):
@@ -27,11 +32,11 @@ class TensorType(NamedTuple):
 
     @property
     def bounds(self) -> tuple[int, ...]:
-        return tuple(max(0, upper(dim)) for dim in self.shape)
+        return tuple(max(0, min(upper(dim), sys.maxsize)) for dim in self.shape)
 
     @property
     def max_bytes(self) -> int:
-        return int(product(self.bounds)) * self.dtype.itemsize
+        return math.prod(self.bounds) * self.dtype.itemsize
 
 
 class Trait(Flag):
@@ -257,6 +262,7 @@ class Output(NamedTuple):
 
     index: int | None  # type: ignore[assignment]
     literal: Scalar | str | None = None
+    dim_order: DimOrder = None  # As for an Input.
 
 
 @dataclass(eq=False)
@@ -272,7 +278,11 @@ class Function:
     updates: dict[Value, int] = field(default_factory=dict)
     input_tree: str = ""
     output_tree: str = ""
+    nonzero: set[Dim] = field(default_factory=set)  # Sizes whose range has 0, but which a guard keeps from it.
     symbol_count: int = 0
+
+    def may_be_zero(self, size: Dim) -> bool:
+        return lower(size) <= 0 and size not in self.nonzero
 
     def symbol_name(self, stem: str) -> str:
         self.symbol_count += 1

@@ -8,7 +8,7 @@ from ptec.ir import Op, TensorType, Value
 from ptec.ops import elementwise, layers, movement
 from ptec.ops.insertion import Inserter
 from ptec.ops.movement import with_dim
-from ptec.shapes import Dim, Scalar, Shape, lower, product, same, same_shape
+from ptec.shapes import Dim, Scalar, Shape, product, same, same_shape
 
 Operand = Value | Scalar
 
@@ -189,7 +189,7 @@ class Builder(Inserter):
 
     def _never_empty(self, a: Value, b: Value, axis: int) -> tuple[Value, Value]:
         """A sum of no products is zero, but kernels then write nothing. So one product of zeros is added."""
-        if lower(a.shape[-1]) > 0 or a.shape[-1] in a.shape[:-1]:
+        if not self.function.may_be_zero(a.shape[-1]) or a.shape[-1] in a.shape[:-1]:
             return a, b
         return self.pad(a, [(0, 1)]), self.pad(b, [(0, 1), (0, 0)][:-axis])
 

@@ -70,5 +70,7 @@ def _run_kernel(*operands: torch.Tensor, kernel: Kernel, arguments: tuple[Any, .
 KERNEL = Op("kernel", evaluate=_run_kernel)
 # One that cannot be run at compile time: it is random, or PyTorch has no such operator.
 OPAQUE_KERNEL = Op("opaque_kernel", traits=Trait.UNIQUE)
-# `arguments` and then the results are passed to the delegate.
+# `arguments` and then the results are passed to the delegate. Another vendor's also has `results`, in which scalars
+# lie among the Operands that stand for its outputs, and a DimOrder for each tensor: `input_orders`, `output_orders`.
+# If the attribute `unless_zero` is 0, all results are empty and the delegate is not called.
 DELEGATE = Op("delegate", traits=Trait.UNIQUE)

@@ -35,6 +35,9 @@ class Weight:
         self.type = type
         self._compute = compute
         self._sources = tuple(sources)
+        # Of the tensors that it is computed from: their types, and whether one is a parameter of the model.
+        self.stored_as: frozenset[DType] = frozenset().union(*(source.stored_as for source in sources))
+        self.is_learned: bool = any(source.is_learned for source in sources)
         if type.max_bytes <= _KEPT_BYTES:
             kept = self.tensor().clone(memory_format=torch.contiguous_format)
             self._compute, self._sources = lambda: kept, ()
@@ -42,7 +45,7 @@ class Weight:
     @classmethod
     def of(cls, tensor: torch.Tensor, name: str = "A constant") -> Weight:
         """Refers to `tensor` without copying it."""
-        tensor = tensor.detach()
+        is_learned, tensor = isinstance(tensor, torch.nn.Parameter), tensor.detach()
         version = None if tensor.is_inference() else tensor._version
 
         def read() -> torch.Tensor:
@@ -50,7 +53,9 @@ class Weight:
                 raise PtecError(f"{name} was changed after compiling. Save the program first, or compile it again.")
             return tensor.cpu()
 
-        return cls(TensorType(from_torch(tensor.dtype), tuple(tensor.shape)), read)
+        weight = cls(TensorType(from_torch(tensor.dtype), tuple(tensor.shape)), read)
+        weight.stored_as, weight.is_learned = frozenset([weight.type.dtype]), is_learned
+        return weight
 
     def __repr__(self) -> str:
         return f"{self.type.dtype}({self.scalar})" if not self.type.shape else f"<{self.type}>"

@@ -13,7 +13,7 @@ from ptec.passes.rewrite import Rules
 RULES = Rules()
 
 
-def _channel_vector(b: Builder, constant: Value, layer: Node) -> Value | None:
+def channel_vector(b: Builder, constant: Value, layer: Node) -> Value | None:
     """`constant` with one element for each output channel, if it varies along nothing else."""
     result = layer.output
     axis = result.rank - 1 if layer.op is ops.LINEAR or layer["channels_last"] else 1
@@ -46,7 +46,7 @@ def fold_into_layer(b: Builder, node: Node) -> Value | None:
     if not layer or x.only_user is not node or x.dtype not in FLOATS:
         return None
     source, weight, *bias = layer.inputs
-    if not all(part.is_constant for part in bias) or not (vector := _channel_vector(b, constant, layer)):
+    if not all(part.is_constant for part in bias) or not (vector := channel_vector(b, constant, layer)):
         return None
     if node.op is ops.ADD:
         bias = [b.add(bias[0], vector) if bias else vector]
@@ -58,15 +58,35 @@ def fold_into_layer(b: Builder, node: Node) -> Value | None:
     return b.build(layer.op, source, weight, *bias, **layer.attrs)
 
 
-@RULES.on(ops.MUL)
-def scale_before_reshape(b: Builder, node: Node) -> Value | None:
-    """Brings a scale next to the linear layer that can absorb it, as attention's is."""
-    x, scale = node.inputs
-    if scale.is_constant and not scale.rank and x.only_user and (reshape := x.made_by(ops.RESHAPE)):
-        [source] = reshape.inputs
-        if source.op is ops.LINEAR and source.only_user:
-            return b.respell(b.mul(source, scale), x.shape)
-    return None
+def _is_sliced_projection(node: Node) -> bool:
+    if node.op is not ops.LINEAR or not all(x.is_constant and x.only_user is node for x in node.inputs[1:]):
+        return False
+    users = node.output.users
+    return bool(users) and all(user.op is ops.SLICE and user["axis"] == node.output.rank - 1 for user in users)
+
+
+@RULES.on(ops.LINEAR)
+def merge_projections(b: Builder, node: Node) -> Value | None:
+    """Layers on one input become one, where their results are cut into heads anyway, so that it copies nothing."""
+    x = node.inputs[0]
+    layers = [user for user in x.users if user.block is node.block and _is_sliced_projection(user)]
+    if len(layers) < 2 or node not in layers:
+        return None
+    earlier = node.previous
+    while earlier not in (x.node, *layers) and node.block and earlier is not node.block.end:
+        earlier = earlier.previous
+    if earlier in layers:  # Only the first may merge the others, or their users would come before it.
+        return None
+    weights = [layer.inputs[1] for layer in layers]
+    sizes = [weight.shape[0] for weight in weights]
+    weight = b.derive(weights[0].type._replace(shape=(sum(sizes), x.shape[-1])), lambda *ws: torch.cat(ws), *weights)
+    biases = [(*layer.inputs, b.full([size], 0, x.dtype))[2] for layer, size in zip(layers, sizes, strict=True)]
+    merged = b.linear(x, weight, b.concat(biases, 0) if any(len(layer.inputs) > 2 for layer in layers) else None)
+    parts = {layer: b.slice(merged, -1, sum(sizes[:at]), sizes[at]) for at, layer in enumerate(layers)}
+    for layer in layers:
+        if layer is not node:
+            layer.output.replace_with(parts[layer])
+    return parts[node]
 
 
 @RULES.on(ops.CONV)

@@ -77,15 +77,6 @@ def merge_slices(b: Builder, node: Node) -> Value | None:
     return None
 
 
-@CHAINS.on(ops.WRITE_SLICE)
-def drop_overwritten(b: Builder, node: Node) -> Value | None:
-    """`x[i] += y` writes its window twice."""
-    x, update = node.inputs
-    if (inner := x.made_by(ops.WRITE_SLICE)) and inner.attrs == node.attrs and inner.inputs[1].type == update.type:
-        return b.build(node.op, inner.inputs[0], update, **node.attrs)
-    return None
-
-
 @_SINKING.on(ops.SLICE)
 def slice_before_splitting(b: Builder, node: Node) -> Value | None:
     """One of the parts that a reshape has just split an axis into, as in a packed q, k and v, is a plain window."""
@@ -104,6 +95,18 @@ def slice_before_splitting(b: Builder, node: Node) -> Value | None:
     if rest or not stride or not after:
         return None
     return b.respell(b.slice(source, at, node["start"] * stride, node["length"] * stride), node.output.shape)
+
+
+@_SINKING.on(Trait.ELEMENTWISE)
+def sink_reshape(b: Builder, node: Node) -> Value | None:
+    """Brings a scale or an activation next to the layer that can absorb it."""
+    tensors = [x for x in dict.fromkeys(node.inputs) if x.rank]
+    if not tensors or not all(x.op is ops.RESHAPE and x.only_user and x.shape == node.output.shape for x in tensors):
+        return None
+    sources = [x.node.inputs[0] if x.rank and x.node else x for x in node.inputs]
+    if len({source.shape for source, x in zip(sources, node.inputs, strict=True) if x.rank}) > 1:
+        return None
+    return b.respell(b.build(node.op, *sources, **node.attrs), node.output.shape)
 
 
 def _permuted(x: Value) -> tuple[Value, tuple[int, ...]] | None:

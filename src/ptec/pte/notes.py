@@ -10,6 +10,8 @@ class Origin:
     module: str = ""  # Such as "encoder.layers.0.attention".
     line: str = ""  # Such as "model.py:12".
     code: str = ""
+    # Of a delegate: its matrix products and convolutions, in order.
+    products: tuple["Origin", ...] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         parts = (f"in {self.module}" if self.module else "", f"at {self.line}" if self.line else "")

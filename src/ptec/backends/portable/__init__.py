@@ -2,9 +2,9 @@
 
 from ptec import ops
 from ptec.backends import attention
-from ptec.backends.portable import elementwise, layers
+from ptec.backends.portable import elementwise, layers, quantized
 from ptec.errors import UnsupportedError
-from ptec.ir import Function, Node, Value
+from ptec.ir import Function, Node, Trait, Value
 from ptec.ops import Builder
 from ptec.ops.refusals import Refusals
 from ptec.ops.unavailable import UNAVAILABLE
@@ -12,7 +12,17 @@ from ptec.passes import SIMPLIFY, Rules, layout, merge_duplicates, remove_dead, 
 from ptec.passes.rewrite import Rule
 from ptec.target import Target
 
-_RULES = elementwise.RULES + layers.RULES
+
+def _skip_empty(b: Builder, node: Node) -> Value | None:
+    """Several kernels fail where there is nothing to compute."""
+    return b.empty(node.output.shape, node.output.dtype) if 0 in node.output.shape else None
+
+
+_MOVEMENTS = (ops.PAD, ops.TAKE, ops.EXPAND, ops.PERMUTE)
+_LAYERS = (ops.SOFTMAX, ops.LAYER_NORM, ops.LINEAR, ops.MATMUL, *ops.REDUCTIONS)
+_IMAGES = (ops.CONV, ops.CONV_TRANSPOSE, ops.MAX_POOL, ops.AVG_POOL, ops.RESIZE_BILINEAR)
+_EMPTIES = Rules([(root, _skip_empty) for root in (Trait.ELEMENTWISE, *_MOVEMENTS, *_LAYERS, *_IMAGES)])
+_RULES = _EMPTIES + elementwise.RULES + layers.RULES
 
 
 def prepare(function: Function, target: Target) -> None:
@@ -22,6 +32,7 @@ def prepare(function: Function, target: Target) -> None:
 
 def lower(function: Function, target: Target) -> None:
     """Leaves only calls, control flow, and the movements that the emitter tries to do without copying."""
+    quantized.lower(function, target)
     refusals = Refusals()
 
     def noting_refusals(rule: Rule) -> Rule:

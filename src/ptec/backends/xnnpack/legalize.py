@@ -6,16 +6,20 @@ from collections.abc import Callable
 import torch
 
 from ptec import ops
+from ptec.backends.expansions import silu, spelled_out_layer_norm
 from ptec.backends.xnnpack import nodes, schema
 from ptec.ir import Node, Op, Value
 from ptec.ops import Builder
 from ptec.ops.elementwise import BY_NAME
 from ptec.ops.layers import to_channels_first, to_channels_last
 from ptec.passes import Rules
-from ptec.shapes import lower, product
+from ptec.shapes import equal, lower, product, select, upper
 
 RULES = Rules()
 _WIDEST_DOT = 4096
+_FEW_ROWS = 16
+_HEAVY_BYTES = 1 << 18
+_NARROW_ROW = 256
 
 
 def _rule(*roots: Op) -> Callable[[Callable[[Builder, Node], Value | None]], None]:
@@ -50,9 +54,32 @@ def _is_pointwise(conv: Node) -> bool:
     return is_plain and {*conv.inputs[1].shape[2:], *conv["stride"]} == {1}
 
 
-@_rule(ops.SILU)
-def silu(b: Builder, node: Node) -> Value:
-    return b.mul(node.inputs[0], b.elementwise("sigmoid", node.inputs[0]))
+@_rule(ops.LINEAR)
+def two_rows_singly(b: Builder, node: Node) -> Value | None:
+    """XNNPACK has kernels for one row and for six or seven, so a recurrent step on two rows would pay for seven.
+
+    A strided convolution takes its images one at a time. Two rows become two images, and any other number one.
+    """
+    (x, weight, *bias), rows = node.inputs, product(node.inputs[0].shape[:-1])
+    if node.block is b.function.body or not 1 <= lower(rows) <= 2 <= upper(rows) <= _FEW_ROWS:
+        return None
+    if not all(part.is_constant for part in (weight, *bias)) or weight.type.max_bytes < _HEAVY_BYTES:
+        return None
+    is_pair = equal(rows, 2)
+    images = b.respell(x, (select(is_pair, 2, 1), 1, select(is_pair, 1, rows), x.shape[-1]))
+    geometry = {"stride": (2, 1), "dilation": (1, 1), "pads": ((0, 0), (0, 0)), "groups": 1, "channels_last": True}
+    result = b.build(ops.CONV, images, b.reshape(weight, (*weight.shape, 1, 1)), *bias, **geometry)
+    return b.respell(result, node.output.shape)
+
+
+@_rule(ops.LAYER_NORM)
+def narrow_layer_norm(b: Builder, node: Node) -> Value | None:
+    """The runtime's own kernel is faster on wide rows only."""
+    width = node.output.shape[-1]
+    return spelled_out_layer_norm(b, node) if isinstance(width, int) and width <= _NARROW_ROW else None
+
+
+_rule(ops.SILU)(silu)
 
 
 @_rule(ops.GELU)

@@ -1,6 +1,7 @@
 """Grouping the nodes that XNNPACK can take into delegates, without changing their order."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ptec import ops
 from ptec.backends.aliases import is_free
@@ -8,32 +9,69 @@ from ptec.backends.xnnpack import nodes
 from ptec.backends.xnnpack.blob import Blob
 from ptec.ir import Block, Function, Node
 from ptec.ops.calls import Operand
+from ptec.passes.schedule import IN_PLACE
 from ptec.pte.notes import Fallback
+from ptec.shapes import Dim, product
+from ptec.shapes.algebra import terms_of
 
 _MOST_NODES = 1000  # With at most four operands each, this keeps under the runtime's 4096 arguments.
+_PRODUCTS = (ops.LINEAR, ops.CONV, ops.CONV_TRANSPOSE, ops.MATMUL)
 _BOOKKEEPING = (ops.GUARD, ops.ITEM, ops.BIND, ops.IF, ops.LOOP, ops.WHILE, ops.EMPTY, ops.DELEGATE, ops.RESHAPE)
 
 
-def _groups(block: Block, fallbacks: list[Fallback]) -> Iterator[list[Node]]:
+def _zeros(function: Function, sizes: Sequence[Dim]) -> set[Dim]:
+    """The factors of these sizes that may be zero."""
+    monomials = [terms if len(terms := terms_of(size)) == 1 else {(size,): 1} for size in sizes]
+    return {factor for terms in monomials for factors in terms for factor in factors if function.may_be_zero(factor)}
+
+
+def _fragile(function: Function, node: Node) -> set[Dim]:
+    """The sizes at whose 0 XNNPACK fails, where it should do nothing."""
+    if node.op in (ops.SOFTMAX, ops.MATMUL, ops.MEAN):
+        return _zeros(function, node.output.shape)
+    return _zeros(function, node.output.shape[-1:]) if node.op is ops.LINEAR else set()
+
+
+class _Group:
+    """Nodes for one delegate. It is skipped when a fragile size is 0, so all that it makes must then be empty."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.nodes: dict[Node, None] = {}
+        self._fragile: set[Dim] = set()
+        self._in_all: set[Dim] = set()
+
+    def add(self, node: Node) -> bool:
+        zeros = _zeros(self.function, node.output.shape)
+        fragile, in_all = self._fragile | _fragile(self.function, node), self._in_all & zeros if self.nodes else zeros
+        if len(self.nodes) == _MOST_NODES or not fragile <= in_all:
+            return False
+        self.nodes[node], self._fragile, self._in_all = None, fragile, in_all
+        return True
+
+
+def _groups(function: Function, block: Block, fallbacks: list[Fallback]) -> list[list[Node]]:
     """A node that stays outside goes before the open group, or else closes it. Each group ends up consecutive."""
-    group: dict[Node, None] = {}
+    groups = [_Group(function)]
     for node in list(block):
-        follows = any(value.node in group for value in node.reads())
+        members = groups[-1].nodes
+        follows = any(value.node in members for value in node.reads())
         reason = nodes.refusal(node)
         if reason is None and (follows or not is_free(node)):
-            group[node] = None
-            if len(group) < _MOST_NODES:
-                continue
-        elif reason and node.op not in _BOOKKEEPING and not is_free(node):
-            name = node["kernel"].name if "kernel" in node.attrs else node.op.name
-            fallbacks.append(Fallback(name, reason, node.origin))
+            if not groups[-1].add(node):
+                groups.append(_Group(function))
+                groups[-1].add(node)
+            continue
+        if reason and node.op not in _BOOKKEEPING and not is_free(node):
+            fallbacks.append(
+                Fallback(node["kernel"].name if "kernel" in node.attrs else node.op.name, reason, node.origin)
+            )
         # What writes in place must stay after the group, which may read the old contents.
-        if follows or node in group or node.regions or node.op in (ops.PUT, ops.WRITE_SLICE):
-            yield list(group)
-            group = {}
-        elif group:
-            node.move_before(next(iter(group)))
-    yield list(group)
+        if follows or node.regions or (node.op in IN_PLACE and node.inputs[0].users.keys() & members):
+            groups.append(_Group(function))
+        elif members:
+            node.move_before(next(iter(members)))
+    return [list(group.nodes) for group in groups if group.nodes]
 
 
 def _trimmed(group: list[Node]) -> list[Node]:
@@ -48,14 +86,17 @@ def _trimmed(group: list[Node]) -> list[Node]:
     return list(members)
 
 
-def _replace(group: list[Node]) -> None:
+def _call_instead(function: Function, group: list[Node]) -> None:
     members = set(group)
     outputs = [node.output for node in group if not members.issuperset(node.output.users)]
     blob = Blob(outputs)
     nodes.encode(blob, group)
     attrs = {"payload": blob.finish(), "arguments": tuple(map(Operand, range(len(blob.inputs))))}
-    heaviest = next((node for node in group if node.op in (ops.LINEAR, ops.CONV, ops.MATMUL)), group[0])
-    call = Node(ops.DELEGATE, blob.inputs, [value.type for value in outputs], attrs, heaviest.origin)
+    if fragile := {size for node in group for size in _fragile(function, node)}:
+        attrs["unless_zero"] = product(sorted(fragile, key=str))
+    products = tuple(node.origin for node in group if node.op in _PRODUCTS)
+    origin = replace(products[0], products=products) if products else group[0].origin
+    call = Node(ops.DELEGATE, blob.inputs, [value.type for value in outputs], attrs, origin)
     call.move_before(group[0])
     for node in group:
         node.erase()
@@ -67,7 +108,7 @@ def delegate(function: Function) -> list[Fallback]:
     """Replaces what XNNPACK can take by calls of it. Gives the reason for each node that stays outside."""
     fallbacks: list[Fallback] = []
     for block in function.body.blocks():
-        for group in list(filter(None, _groups(block, fallbacks))):
+        for group in _groups(function, block, fallbacks):
             if trimmed := _trimmed(group):
-                _replace(trimmed)
+                _call_instead(function, trimmed)
     return fallbacks

@@ -9,6 +9,7 @@ from ptec.frontend.importer import Importer
 from ptec.frontend.registry import rule
 from ptec.ir import Value
 from ptec.ops.layers import MASKED
+from ptec.ops.unavailable import UNAVAILABLE
 
 
 @rule("matmul", "mm.default", "bmm.default", "mv", "dot")
@@ -64,8 +65,12 @@ def attention(
     b: Importer, q: Value, k: Value, v: Value, mask: Value | None, dropout: float, causal: bool, **options: Any
 ) -> Any:
     scale, width = options["scale"], q.shape[-1]
-    if dropout or isinstance(scale, shapes.Expr) or (scale is None and not isinstance(width, int)):
-        return NotImplemented
+    if dropout:
+        reason = "its dropout would be random on the device; call .eval(), or pass dropout_p=0.0"
+        return b.build(UNAVAILABLE, type=b.result_types[0], operator="aten.scaled_dot_product_attention", reason=reason)
+    if isinstance(width if scale is None else scale, shapes.Expr):
+        q, scale = b.mul(q, b.elementwise("rsqrt", b.scalar(width, q.dtype)) if scale is None else scale), 1.0
+        options = options | {"scale": scale}
     if options["enable_gqa"] and q.rank == 3:
         return b.squeeze(attention(b, *(b.with_rank(x, 4) for x in (q, k, v)), mask, dropout, causal, **options), 0)
     batch = ops.broadcast_shape(*(x.shape[:-2] for x in ((q,) if options["enable_gqa"] else (q, k, v))))
@@ -80,4 +85,4 @@ def attention(
     if mask:
         masks = _bias_and_alive(b, _as_heads(b, mask, batch), q.dtype)
     q, k, v = (_as_heads(b, x, batch) for x in (b.expand(q, batch + q.shape[-2:]), k, v))
-    return b.reshape(b.attention(q, k, v, masks, scale if scale is not None else width**-0.5), result_shape)
+    return b.reshape(b.attention(q, k, v, masks, max(width, 1) ** -0.5 if scale is None else scale), result_shape)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ptec.errors import UnsupportedError
 from ptec.frontend.importer import Importer
+from ptec.frontend.recurrent_patch import PACKED_ADVICE
 from ptec.frontend.registry import rule
 from ptec.ir import Value
 from ptec.shapes import Dim
@@ -96,8 +97,6 @@ def _one_step(cell: _Cell, b: Importer, x: Value, state: Any, *parameters: Any) 
 for _name, _cell in _CELLS.items():
     rule(f"{_name}.input")(partial(_layers, _cell))
     rule(f"{_name}_cell")(partial(_one_step, _cell))
-
-PACKED_ADVICE = "packed sequences cannot be compiled; run the layer on the padded batch, and pick outputs by length"
 
 
 @rule("_pack_padded_sequence", "_pad_packed_sequence", *(f"{name}.data" for name in _CELLS))

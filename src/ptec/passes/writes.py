@@ -1,0 +1,62 @@
+"""A write through a view of a view, such as `cache[layer][:, positions] = rows`, as one write to the base."""
+
+from ptec import ops
+from ptec.ir import Node, Value
+from ptec.ops import Builder
+from ptec.passes.rewrite import Rules
+from ptec.shapes import product
+
+RULES = Rules()
+_WORTHWHILE_BYTES = 1 << 12
+
+
+def _before_reshapes(x: Value) -> Value:
+    while reshape := x.made_by(ops.RESHAPE):
+        x = reshape.inputs[0]
+    return x
+
+
+@RULES.on(ops.WRITE_SLICE)
+def drop_overwritten(b: Builder, node: Node) -> Value | None:
+    """`x[i] += y` writes its window twice."""
+    x, update = node.inputs
+    if (inner := x.made_by(ops.WRITE_SLICE)) and inner.attrs == node.attrs and inner.inputs[1].type == update.type:
+        return b.build(node.op, inner.inputs[0], update, **node.attrs)
+    return None
+
+
+def _written_positions(b: Builder, write: Node) -> Value:
+    axis = write["axis"]
+    if write.op is ops.PUT:  # Through a lookup, which fails on an index that is out of range.
+        return b.take(b.arange(write.output.shape[axis]), 0, write.inputs[1])
+    return b.add(b.mul(b.arange(write.inputs[1].shape[axis]), write["step"]), write["start"])
+
+
+@RULES.on(ops.WRITE_SLICE)
+def write_rows_of_base(b: Builder, node: Node) -> Value | None:
+    """Otherwise the whole window would be copied out, changed, and copied back."""
+    (base, update), axis = node.inputs, node["axis"]
+    inner = _before_reshapes(update).made_by(ops.PUT, ops.WRITE_SLICE)
+    window = inner and _before_reshapes(inner.inputs[0]).made_by(ops.SLICE)
+    if not inner or not window or window.inputs[0] is not base or inner.block is not node.block:
+        return None
+    if not base.type.is_static or not update.type.is_static or update.type.max_bytes < _WORTHWHILE_BYTES:
+        return None
+    shape, at = inner.output.shape, inner["axis"]
+    width, trailing = product(shape[at + 1 :]), product(base.shape[axis + 1 :])
+    if node["step"] != 1 or any(window[name] != node[name] for name in node.attrs) or trailing % width:
+        return None
+    b.anchor = inner
+    # Both are seen as rows of `width`. The window has runs of consecutive rows of the base.
+    rows = b.add(b.unsqueeze(b.mul(b.arange(product(shape[:at])), shape[at]), 1), _written_positions(b, inner))
+    per_index = trailing // width
+    if product(base.shape[:axis]) > 1:
+        run = window["length"] * per_index
+        rows = b.add(rows, b.mul(b.elementwise("floor_divide", rows, run), base.shape[axis] * per_index - run))
+    rows = b.reshape(b.add(rows, node["start"] * per_index), [rows.numel])
+    flat = b.put(
+        b.reshape(base, (base.numel // width, width)), 0, rows, b.reshape(inner.inputs[-1], (rows.numel, width))
+    )
+    result = b.reshape(flat, base.shape)
+    inner.output.replace_with(b.reshape(b.build(ops.SLICE, result, **window.attrs), shape))
+    return result

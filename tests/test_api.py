@@ -1,0 +1,186 @@
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import ptec
+from tests.support import BACKENDS, Loaded, Wrapped, assert_same, check, compiled, exported
+
+rows = Dim("rows", min=1, max=8)
+
+
+def small_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)).eval()
+
+
+def test_every_kind_of_source_gives_a_program(tmp_path):
+    model, x = small_model(), torch.randn(3, 4)
+    program = ptec.export(model, (x,), dynamic_shapes=[{0: rows}])
+    torch.export.save(program, tmp_path / "model.pt2")
+    direct = ptec.compile(model, (x,), dynamic_shapes=[{0: rows}])
+    for result in (direct, *map(ptec.compile, (program, tmp_path / "model.pt2", program.run_decompositions()))):
+        assert_same(Loaded(result)(x[:1]), [model(x[:1])])
+
+
+def test_the_same_input_gives_the_same_bytes_in_any_process(tmp_path):
+    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    program = exported(model, (torch.randn(2, 5, 8),), [{0: rows, 1: Dim("steps", max=9)}])
+    graph = str(program)
+    assert ptec.compile(program).to_bytes() == ptec.compile(program).to_bytes()
+    assert str(program) == graph
+    torch.export.save(program, tmp_path / "m.pt2")
+    script = "import ptec, sys; ptec.compile('m.pt2').save('m.pte'); assert 'executorch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert (tmp_path / "m.pte").read_bytes() == ptec.compile(tmp_path / "m.pt2").to_bytes()
+
+
+def test_a_saved_program_loads_as_the_same_bytes(tmp_path):
+    program = ptec.compile(small_model(), (torch.randn(3, 4),), dynamic_shapes=[{0: rows}])
+    program.save(tmp_path / "m.pte")
+    assert ptec.load(tmp_path / "m.pte").to_bytes() == program.to_bytes()
+    assert "float32[rows, 2]" in str(program)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_tied_weights_are_stored_once(backend):
+    model = nn.Sequential(nn.Embedding(500, 64), nn.Linear(64, 500, bias=False))
+    model[1].weight = model[0].weight
+    program = check(model, torch.tensor([3, 499]), backends=[backend]).program
+    assert len(program.to_bytes()) < 1.1 * model[0].weight.nbytes
+
+
+def test_a_weight_changed_before_saving_is_noticed():
+    model = nn.Linear(200, 200).eval()
+    program = ptec.compile(model, (torch.randn(200),))
+    with torch.no_grad():
+        model.weight.zero_()
+    with pytest.raises(ptec.PtecError, match="weight was changed after compiling"):
+        program.to_bytes()
+
+
+def test_any_outputs():
+    def model(x):
+        y = x + 1
+        return {
+            "sizes": (x.shape[0], x.shape[0] > 2, x.shape[0] / 2),
+            "fixed": [None, 3, torch.ones(2)],
+            "same": (x, y, y),
+        }
+
+    check(model, *(torch.randn(n, 2) for n in (3, 8, 1)), dims=[{0: rows}])
+    check(lambda x: x.shape[0] * 2, torch.randn(3), torch.randn(8), dims=[{0: rows}])
+    check(lambda x: None, torch.randn(3))
+
+
+def test_keyword_and_nested_inputs():
+    class Model(nn.Module):
+        def forward(self, pair, *, scale, extra):
+            return (pair[0] + pair[1]["b"]) * scale + extra
+
+    a, b, extra = torch.randn(3, 2).unbind()
+    program = ptec.compile(Model(), ((a, {"b": b}),), {"scale": 2, "extra": extra})
+    assert_same(Loaded(program)(a, b, 2, extra), [(a + b) * 2 + extra])
+
+
+def test_an_unbounded_dimension_is_refused_until_it_is_given_a_bound():
+    model = small_model()
+    program = ptec.export(model, (torch.randn(3, 4),), dynamic_shapes=[{0: Dim.AUTO}])
+    with pytest.raises(ptec.PtecError, match=r"axis 0 of input 'input'.*Dim\(.*max=\.\.\.\)"):
+        ptec.compile(program)
+    method = Loaded(compiled(program, bounds={"input": {0: (1, 16)}}))
+    for x in (torch.randn(1, 4), torch.randn(16, 4)):
+        assert_same(method(x), [model(x)])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bounds": {"y": {0: 4}}}, "tensor inputs are input"),
+        ({"bounds": {"input": {1: 4}}}, "fixed size 4"),
+        ({"bounds": {"input": {5: 4}}}, "has 2 axes"),
+        ({"bounds": {"input": {0: "big"}}}, r"a size or a \(min, max\)"),
+        ({"bounds": {"input": 4}}, "map each input's axes"),
+        ({"bounds": [4]}, "bounds"),
+        ({"backend": "gpu"}, "xnnpack"),
+        ({"alignment": 3}, "power of two"),
+        ({"unplanned": ["weights"]}, "inputs, outputs, buffers"),
+        ({"constant_methods": {"forward": 1}}, "Rename"),
+        ({"constant_methods": {"info": object()}}, "tensors, numbers"),
+        ({"args": (1,)}, "already exported"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ptec.PtecError, match=message):
+        ptec.compile(exported(small_model(), (torch.randn(3, 4),), [{0: rows}]), **options)
+
+
+def test_a_size_from_data_needs_a_bound():
+    def model(n):
+        return torch.arange(n.item()) * 2
+
+    with pytest.raises(ptec.PtecError, match=r"test_api.py:\d+.*torch._check"):
+        ptec.compile(Wrapped(model), (torch.tensor(3),))
+
+
+def test_every_unsupported_operator_is_listed_with_its_place():
+    class Inner(nn.Module):
+        def forward(self, x):
+            return torch.linalg.eigvalsh(x)
+
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Inner()
+
+        def forward(self, x):
+            return torch.linalg.svdvals(x + self.inner(x))
+
+    with pytest.raises(ptec.PtecError, match=r"(?s)eigvalsh.*in inner at test_api.py:\d+.*svdvals.*test_api.py:\d+"):
+        ptec.compile(Outer(), (torch.randn(3, 3),))
+
+
+@pytest.mark.parametrize("dim", [rows, Dim.DYNAMIC])
+def test_the_line_that_fixes_a_dynamic_size_is_named(dim):
+    def model(x):
+        return x.reshape(2, 3)
+
+    with pytest.raises(ptec.PtecError, match=r"test_api.py:\d+ \(return x.reshape\(2, 3\)\) needs .* == 6"):
+        exported(model, (torch.randn(6),), [{0: dim}])
+
+
+def test_a_branch_on_data_is_explained():
+    def model(x):
+        return x if x.sum() > 0 else -x
+
+    with pytest.raises(ptec.PtecError, match=r"(?s)test_api.py:\d+.*torch.cond"):
+        exported(model, (torch.randn(6),))
+
+
+@pytest.mark.parametrize("contents", [None, b"", b"not an archive", "cut", "state dict"])
+def test_a_bad_pt2_is_named(tmp_path, contents):
+    path = tmp_path / "model.pt2"
+    if contents == "cut":
+        torch.export.save(exported(small_model(), (torch.randn(3, 4),)), path)
+        path.write_bytes(path.read_bytes()[:500])
+    elif contents == "state dict":
+        torch.save(small_model().state_dict(), path)
+    elif contents is not None:
+        path.write_bytes(contents)
+    with pytest.raises(ptec.PtecError, match="model.pt2"):
+        ptec.compile(path)
+
+
+def test_training_mode_is_warned_about():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), torch.randn(3, 4)
+    with pytest.warns(UserWarning, match=r"training mode.*eval"):
+        ptec.compile(model, (x,))
+    with pytest.warns(UserWarning, match=r"training mode.*eval"):
+        ptec.compile(torch.export.export(model, (x,)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The model")
+        ptec.compile(model.eval(), (x,))
