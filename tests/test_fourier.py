@@ -131,4 +131,4 @@ def test_complex_values_pass_through_control_flow():
 )
 def test_refusals(model, dtype, message):
     with pytest.raises(ptec.PtecError, match=f"(?s){message}"):
-        compiled(exported(lambda x: model(x), (torch.ones(4, dtype=dtype),)))
+        compiled(exported(model, (torch.ones(4, dtype=dtype),)))

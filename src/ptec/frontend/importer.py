@@ -133,7 +133,7 @@ class Importer(ComplexBuilder):
                 reasons.append(error)
             while self.anchor.previous is not last:  # A way that gave up may have left guards behind.
                 self.anchor.previous.erase()
-        raise reasons[0] if reasons else UnsupportedError("the runtime has no kernel for it")
+        raise reasons[0] if reasons else UnsupportedError(self.target.absence(self.operator.name()))
 
     def _ways(self, op: OpOverload, takes_complex: bool) -> Iterator[Callable[[Arguments], Any]]:
         schema, is_builtin = op._schema, op.namespace in ("aten", "prims")

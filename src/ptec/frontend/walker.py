@@ -22,6 +22,7 @@ from ptec.frontend.complex_views import ComplexView
 from ptec.frontend.higher_order import HIGHER_ORDER
 from ptec.frontend.importer import Importer
 from ptec.frontend.origins import origin_of
+from ptec.frontend.registry import rules_for
 from ptec.frontend.scalars import SCALAR_FUNCTIONS
 from ptec.frontend.subclasses import Wrapper
 from ptec.frontend.symbolic import SYMBOLIC, Symbols
@@ -60,6 +61,8 @@ def _functional(op: OpOverload) -> OpOverload:
         for candidate in (getattr(packet, overload) for overload in packet.overloads()):
             if not candidate._schema.is_mutable and parameters(candidate) == parameters(op):
                 return candidate  # type: ignore[no-any-return]
+    if rules_for(op._schema.name, op._schema.overload_name):
+        return op  # Its rule gives the new value.
     raise UnsupportedError("it changes its arguments, and has no form that does not")
 
 

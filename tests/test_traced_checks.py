@@ -1,0 +1,38 @@
+"""Export records that sizes are at least 2. That must not reject a call, while the model's own checks must."""
+
+import pytest
+import torch
+from support import check
+from torch.export import Dim
+
+DIMS = ({0: Dim("rows", max=5)}, None)
+
+
+def call(rows, count):
+    return torch.randn(rows), torch.tensor(count)
+
+
+@pytest.mark.parametrize("extra", [0, 3])
+def test_a_count_may_be_as_small_as_the_size_that_bounds_it(extra):
+    def model(x, count):
+        used = count.item()
+        torch._check(used >= x.shape[0] + extra)
+        torch._check(used <= 10)
+        return torch.ones(used).sum() + x
+
+    method = check(model, call(3, 7), call(1, 1 + extra), dims=DIMS)
+    with pytest.raises(RuntimeError):
+        method(*call(3, 2 + extra))
+
+
+def test_a_floor_of_the_model_is_kept():
+    def model(x, count):
+        used = count.item()
+        torch._check(used >= 2)
+        torch._check(used >= x.shape[0])
+        torch._check(used <= 10)
+        return torch.ones(used).sum() + x
+
+    method = check(model, call(3, 7), call(1, 2), dims=DIMS)
+    with pytest.raises(RuntimeError):
+        method(*call(1, 1))
