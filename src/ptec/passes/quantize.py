@@ -17,8 +17,8 @@ from ptec.passes.rewrite import Rules, rewrite
 from ptec.target import Target
 
 RECIPES = ("int8", "8da4w")
-_GROUP = 32
-_NARROWEST_TABLE = 32  # A narrower one holds biases, such as those of relative positions, and no embeddings.
+GROUP = 32
+NARROWEST_TABLE = 32  # A narrower one holds biases, such as those of relative positions, and no embeddings.
 _CHUNK_ELEMENTS = 1 << 20
 _LEAST_SCALE = torch.finfo(torch.float32).smallest_normal
 _ACTIVATIONS = Scheme(-128, 127, _LEAST_SCALE, symmetric=False)
@@ -76,7 +76,7 @@ def _chunks(matrix: torch.Tensor, group: int) -> Iterator[tuple[slice, torch.Ten
 def _quantized(b: Builder, weight: Value, recipe: str) -> Value | None:
     """Symmetric, with the arithmetic of torchao. None if the weight is not finite."""
     width = weight.type.bounds[1]
-    bits, group = (4, _GROUP) if recipe == "8da4w" and width % _GROUP == 0 else (8, width)
+    bits, group = (4, GROUP) if recipe == "8da4w" and width % GROUP == 0 else (8, width)
     half = 1 << (bits - 1)
     peaks = torch.cat([groups.abs().amax(2) for _, groups in _chunks(weight.weight.tensor(), group)])
     if not peaks.isfinite().all():
@@ -99,7 +99,7 @@ def _learned_matrix(node: Node) -> Value | None:
     if node.op is ops.LINEAR and node.output.dtype is DType.float32:
         matrix, least = node.inputs[1], 1
     elif node.op is ops.TAKE and node["axis"] == 0 and node.output.dtype in FLOATS - {DType.float64}:
-        matrix, least = node.inputs[0], _NARROWEST_TABLE
+        matrix, least = node.inputs[0], NARROWEST_TABLE
     else:
         return None
     is_learned = matrix.is_constant and matrix.weight.is_learned and matrix.rank == 2

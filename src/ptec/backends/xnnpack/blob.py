@@ -14,7 +14,8 @@ from ptec.ops.quantized import Grid
 from ptec.pte.model import Data, Delegate
 from ptec.shapes import Shape, upper
 
-DATATYPES = {DType.float32: "fp32", DType.float16: "fp16"}
+# XNNPACK is only given bfloat16 to move about, for which any type of its size will do.
+_DATATYPES = {DType.float32: "fp32", DType.float16: "fp16", DType.bfloat16: "fp16"}
 _HEADER = struct.Struct("<4x4sHIIIQ")
 _HEADER_ROOM = 32
 
@@ -61,7 +62,7 @@ class Blob:
 
     def _activation(self, key: Any, value: Value, grid: Grid | None, flags: int) -> int:
         if not grid:
-            return self._define((key, grid), DATATYPES[value.dtype], value.shape, flags=flags)
+            return self._define((key, grid), _DATATYPES[value.dtype], value.shape, flags=flags)
         quantization = schema.PER_TENSOR, {"scale": grid.scale, "zero_point": grid.zero}
         return self._define((key, grid), f"q{grid.dtype}", value.shape, quantization, flags=flags)
 
@@ -99,7 +100,7 @@ class Blob:
         if name in self._ids:
             return self._ids[name]
         if not quantization:
-            return self._define(name, DATATYPES[weight.dtype], weight.shape, constant=self._constant(name))
+            return self._define(name, _DATATYPES[weight.dtype], weight.shape, constant=self._constant(name))
         datatype, scales, axis, shape = quantization
         fields = {"scales": [], "axis": axis, "scale_count": scales.numel}
         fields["scale_constant"] = self._constant(self._name(scales, "scales"))

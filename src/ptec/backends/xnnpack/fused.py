@@ -32,7 +32,7 @@ class Filter(NamedTuple):
     bias: Value | None
 
 
-# The operation `plain` with `attrs`, on operands with `grids`, to a result on `grid`. It is made only where XNNPACK can take it.
+# The operation `plain` with `attrs`, from operands on `grids` to a result on `grid`. XNNPACK can take every one.
 # A layer has a `filter` type, and its constants as further operands. If `dynamic`, it quantizes its float input.
 FUSED = Op("fused")
 

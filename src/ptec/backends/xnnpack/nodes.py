@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ptec import ops
-from ptec.backends.xnnpack import schema
-from ptec.backends.xnnpack.blob import DATATYPES, Blob
+from ptec.backends.xnnpack import halves, schema
+from ptec.backends.xnnpack.blob import Blob
 from ptec.dtypes import HALVES, DType
 from ptec.ir import Node, Op, Value
 from ptec.ops import Weight
@@ -28,7 +28,7 @@ class _Kind(NamedTuple):
 
 
 _KINDS: dict[Op, _Kind] = {}
-_FAINTEST_HALF = 2**-14  # If the largest weight of a channel is less, float16 has too few bits for it.
+_FURTHER_TYPES = {ops.CAST: {DType.float16}, ops.PERMUTE: HALVES}
 
 
 def encodes(
@@ -48,7 +48,7 @@ def shape_refusal(value: Value) -> str | None:
 
 def tensor_refusal(node: Node) -> str | None:
     for value in (*node.inputs, *node.outputs):
-        if value.dtype is not DType.float32 and not (node.op is ops.CAST and value.dtype in DATATYPES):
+        if value.dtype is not DType.float32 and value.dtype not in _FURTHER_TYPES.get(node.op, ()):
             return f"XNNPACK does not compute in {value.dtype}"
         if reason := shape_refusal(value):
             return reason
@@ -205,25 +205,10 @@ def _matmul(blob: Blob, node: Node) -> Encoded:
     return "BatchMatrixMultiply", {"input": x, "other": y, "flags": schema.TRANSPOSE_B * node["transpose_b"]}
 
 
-def _narrowed(filter: Value) -> Value:
-    """The filter in float16, if the model holds it in half precision and float16 has the range for it.
-
-    XNNPACK widens it as it packs it, so the arithmetic is that of float32.
-    """
-    if not (types := getattr(filter.weight, "stored_as", None)) or not types <= HALVES:
-        return filter
-    least, most = filter.weight.tensor().flatten(1).aminmax(dim=1)
-    peaks = torch.maximum(-least, most)
-    if not ((peaks == 0) | (peaks >= _FAINTEST_HALF) & (peaks <= torch.finfo(torch.float16).max)).all():
-        return filter
-    type = filter.type._replace(dtype=DType.float16)
-    return Value(type, weight=Weight(type, torch.Tensor.half, [filter.weight]))
-
-
-def _parameters(blob: Blob, node: Node, weight: Value, use: object, narrow: bool = True) -> dict[str, int]:
+def _parameters(blob: Blob, node: Node, kind: str, weight: Value, use: object) -> dict[str, int]:
     x, _, *bias = node.inputs
     if all(part.is_constant for part in (weight, *bias)):
-        ids = [blob.packed(part, use) for part in (_narrowed(weight) if narrow else weight, *bias)]
+        ids = [blob.packed(part, use) for part in halves.narrowed(kind, weight, *bias)]
     else:
         ids = [blob.operand(part) for part in (weight, *bias)]
     return {"input": blob.operand(x), "filter": ids[0], "bias": ids[1] if bias else schema.NO_ID}
@@ -231,7 +216,7 @@ def _parameters(blob: Blob, node: Node, weight: Value, use: object, narrow: bool
 
 @encodes(ops.LINEAR, clamps=True)
 def _linear(blob: Blob, node: Node) -> Encoded:
-    return "FullyConnected", _parameters(blob, node, node.inputs[1], "linear")
+    return "FullyConnected", _parameters(blob, node, "FullyConnected", node.inputs[1], "linear")
 
 
 def image_refusal(node: Node) -> str | None:
@@ -241,10 +226,8 @@ def image_refusal(node: Node) -> str | None:
         return "its weights are known only at run time"
     if not isinstance(x.shape[-1 if node["channels_last"] else 1], int):
         return "its number of channels is known only at run time"
-    if node.op in (ops.MAX_POOL, ops.AVG_POOL) and node["window"] == (1, 1):
-        return "XNNPACK cannot pool single elements"
-    if node.op is ops.MAX_POOL and any(s > w for s, w in zip(node["stride"], node["window"], strict=True)):
-        return "its stride is longer than its window"
+    if node.op is ops.CONV_TRANSPOSE and any(e >= s for e, s in zip(node["extra"], node["stride"], strict=True)):
+        return "its output padding is as long as its stride"
     if node.op is ops.MAX_POOL and node["dilation"] != (1, 1) and any(map(sum, node["pads"])):
         return "XNNPACK pads a dilated window with the nearest element"
     return None
@@ -289,7 +272,7 @@ def convolution(node: Node, weight: Value, depthwise: bool = True) -> tuple[str,
 @encodes(ops.CONV, ops.CONV_TRANSPOSE, unless=_layout_refusal, clamps=True)
 def _conv(blob: Blob, node: Node) -> Encoded:
     kind, fields, filter = convolution(node, node.inputs[1])
-    return kind, fields | _parameters(blob, node, filter, (kind, fields), narrow=kind != "DepthwiseConv2d")
+    return kind, fields | _parameters(blob, node, kind, filter, (kind, fields))
 
 
 @encodes(ops.MAX_POOL, ops.AVG_POOL, unless=_layout_refusal, clamps=True)

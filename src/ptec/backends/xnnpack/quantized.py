@@ -4,6 +4,8 @@ Conversions to float move later, and conversions to codes move earlier, until th
 What is left of a function of one element between two grids, XNNPACK itself turns into a table of 256 codes.
 """
 
+import torch
+
 from ptec import ops
 from ptec.backends import quantized as arithmetic
 from ptec.backends.xnnpack import nodes, quantized_layers
@@ -77,6 +79,16 @@ def _can_rescale(node: Node, scales: list[float], result: float) -> bool:
     return node.op in (ops.ADD, ops.SUB, ops.MEAN) and all(2**-8 <= scale / result < 2**8 for scale in scales)
 
 
+def _mean_as_product(b: Builder, mean: Node) -> Value | None:
+    """XNNPACK's integer mean overruns its scratch memory when its result is larger than on the first call."""
+    [x] = mean.inputs
+    if nodes.refusal(mean) or not isinstance(count := x.shape[-3] * x.shape[-2], int):
+        return None
+    rows = b.transpose(b.respell(x, (*x.shape[:-3], count, x.shape[-1])), -1, -2)
+    weights = b.constant(torch.full((1, count), 1 / count, dtype=torch.float32))
+    return b.respell(b.linear(rows, weights), mean.output.shape)
+
+
 @_INTEGER.on(QUANTIZE)
 def compute_codes(b: Builder, node: Node) -> Value | None:
     [x], grid = node.inputs, node["grid"]
@@ -91,6 +103,9 @@ def compute_codes(b: Builder, node: Node) -> Value | None:
     if source.op is ops.CLAMP:
         return _clamped(b, source, grid)
     operands = [_codes(part) for part in source.inputs]
+    if operands[0] and source.op is ops.MEAN and not x.type.is_static:
+        mean = _mean_as_product(b, source)
+        return mean and b.build(QUANTIZE, mean, grid=grid)
     if operands[0] and (result := quantized_layers.static_layer(b, source, operands[0], grid)):
         return result
     scales = [x.grid.scale for x in operands if x and x.grid and x.grid.dtype is grid.dtype]

@@ -13,7 +13,6 @@ from ptec.ir import Node, Value
 from ptec.ops import Builder
 from ptec.ops.quantized import DECODE, ROUND, Grid, Stored, split_into_blocks, stored
 from ptec.passes import Rules
-from ptec.passes.arithmetic import uniform
 
 RULES = Rules()  # For the layers whose result is float.
 _BLOCK = 32  # XNNPACK's groups are multiples of this.
@@ -61,8 +60,9 @@ def _as_layer(b: Builder, node: Node) -> Node | None:
         attrs = {name: value for name, value in node.attrs.items() if name != "window"}
         ones = _ones(b, (channels, 1, height, width), 1 / (height * width))
         return b.build(ops.CONV, x, ones, groups=channels, **attrs).node
-    if node.op is ops.LINEAR and (scale := uniform(node.inputs[1])):
-        return b.linear(x, _ones(b, node.inputs[1].type.bounds, scale), *node.inputs[2:]).node
+    if node.op is ops.LINEAR and (weight := node.inputs[1]).is_constant and weight.shape[0] == 1:
+        least, most = map(float, weight.weight.tensor().aminmax())
+        return b.linear(x, _ones(b, weight.type.bounds, most), *node.inputs[2:]).node if least == most else None
     return node if node.op in LAYERS else None
 
 
@@ -115,10 +115,13 @@ def dynamic_layer(b: Builder, node: Node) -> Value | None:
 
 @RULES.on(ops.LINEAR)
 def weight_only_layer(b: Builder, node: Node) -> Value | None:
-    filter = _filter(b, node, dynamic=False)
-    if not filter and stored(node.inputs[1]):
-        _warn("linear layer", "decoded at every call, which is slow")
-    return filter and fuse_layer(b, node, Operand(node.inputs[0]), filter, None)
+    """The bias is added afterwards, since this kernel would multiply it by the scales."""
+    if not (filter := _filter(b, node, dynamic=False)):
+        if stored(node.inputs[1]):
+            _warn("linear layer", "decoded at every call, which is slow")
+        return None
+    product = fuse_layer(b, node, Operand(node.inputs[0]), filter._replace(bias=None), None)
+    return b.add(product, filter.bias) if filter.bias else product
 
 
 @RULES.on(ops.CONV, ops.CONV_TRANSPOSE)
