@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from enum import Enum
 from itertools import islice
 
 import torch
@@ -19,18 +18,13 @@ from ptec.runtime.session import Session
 _SHAPES_TRIED = 24  # For each target, before concluding that the model takes none near it.
 
 
-class Verdict(Enum):
-    AGREES = "ok"
-    DIFFERS = "DIFFERS"
-    SKIPPED = "skipped"
-
-
 @dataclass(frozen=True)
 class Outcome:
     call: Call
     label: str
-    verdict: Verdict
     detail: str
+    was_run: bool = False
+    differs: bool = False
 
 
 def run_file(session: Session, call: Call) -> Result:
@@ -52,11 +46,11 @@ class _Comparison:
 
     def judged(self, call: Call, label: str, want: Result) -> Outcome:
         found = file_difference(self.session, call, want, self.tolerance)
-        verdict = Verdict.DIFFERS if found.problem else Verdict.AGREES
-        return Outcome(call, label, verdict, found.problem or f"error {found.error:.1e}")
+        detail = found.problem or f"error {found.error:.1e}"
+        return Outcome(call, label, detail, was_run=True, differs=bool(found.problem))
 
     def _first_valid(self, name: str, label: str, guesses: Iterable[list[object]]) -> Outcome:
-        skipped = Outcome(Call(name, []), label, Verdict.SKIPPED, "no sizes near these meet what export assumed")
+        skipped = Outcome(Call(name, []), label, "no sizes near these meet what export assumed")
         for inputs in guesses:
             call = Call(name, inputs)
             try:
@@ -66,7 +60,7 @@ class _Comparison:
             else:
                 return self.judged(call, label, want)
             if not skipped.call.inputs:
-                skipped = Outcome(call, label, Verdict.SKIPPED, f"eager fails: {reason}")
+                skipped = Outcome(call, label, f"eager fails: {reason}")
         return skipped
 
     def outcomes(self, name: str) -> Iterator[Outcome]:
@@ -86,7 +80,7 @@ def _mismatched_methods(session: Session, model: Model) -> Iterator[Outcome]:
     for name in [*model.programs, *model.constants]:
         if name not in session.methods:
             has = ", ".join(session.methods)
-            yield Outcome(Call(name, []), "method", Verdict.DIFFERS, f"the file lacks this method. It has: {has}")
+            yield Outcome(Call(name, []), "method", f"the file lacks this method. It has: {has}", differs=True)
 
 
 def _in_turns(streams: list[Iterator[Outcome]]) -> Iterator[Outcome]:

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ptec.check.model import Result
+from ptec.check.model import Model, Result
 from ptec.runtime.inputs import type_text
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TOLERANCE = 1e-4
+_QUANTIZATION_ERRORS = {"int8": 0.05, "8da4w": 0.3}
+_ROUNDING_ERROR = 0.05
 _SMALLEST_SCALE = 0.1  # Under this, a result may be only what rounding left of larger numbers that cancel.
 _MASKED = 1e9  # Magnitudes from here on stand for infinity, and would hide every error if they set the scale.
 
@@ -16,6 +18,16 @@ _MASKED = 1e9  # Magnitudes from here on stand for infinity, and would hide ever
 class Difference(NamedTuple):
     error: float = 0.0  # The largest, as a share of the result's scale.
     problem: str = ""  # Empty if the two agree.
+
+
+def quantized_tolerance(model: Model) -> tuple[float, str] | None:
+    """The tolerance for a quantized model, and why it needs one."""
+    if model.quantize and model.trials is None:
+        return _QUANTIZATION_ERRORS[model.quantize], "the file is quantized, and the reference is the float model"
+    targets = {str(node.target) for program in model.programs.values() for node in program.graph.nodes}
+    if model.quantize or any(".quantize_" in target for target in targets):
+        return _ROUNDING_ERROR, "an activation that is rounded to an integer may fall either way"
+    return None
 
 
 def _floats(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> tuple[torch.Tensor, float]:

@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import operator
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -78,14 +79,15 @@ def _at_most(bound: int | tuple[int, int], size: int | None) -> int | tuple[int,
     return min(bound, size) if isinstance(bound, int) else (bound[0], min(bound[1], size))
 
 
-def source_bounds(session: Session, model: Model, given: Bounds) -> Bounds:
-    """The bounds under which the model compiles to a file like this one."""
-    programs = [(program, session.methods[name]) for name, program in model.programs.items() if name in session.methods]
-    return {name: axes for pair in programs for name, axes in file_bounds(*pair, given).items() if axes}
-
-
-def backend_of(session: Session) -> str:
-    return "xnnpack" if any(method.delegates for method in session.methods.values()) else "portable"
+def options_like(session: Session, model: Model, given: Bounds) -> dict[str, Any]:
+    """The options under which the model compiles to a file like the session's, as far as that file tells."""
+    methods = session.methods
+    pairs = [(program, methods[name]) for name, program in model.programs.items() if name in methods]
+    return {
+        "bounds": {name: axes for pair in pairs for name, axes in file_bounds(*pair, given).items() if axes},
+        "quantize": model.quantize,
+        "backend": "xnnpack" if any(method.delegates for method in methods.values()) else "portable",
+    }
 
 
 class _Search:
@@ -110,12 +112,7 @@ class _Search:
         got = run_file(session, call)
         for node, ours, theirs in zip(nodes, got.outputs[-len(nodes) :], want.outputs[-len(nodes) :], strict=True):
             if problem := difference(ours, theirs, self.tolerance).problem:
-                name = (
-                    str(node.target).removesuffix(".default")
-                    if node.target.__module__ != "_operator"
-                    else _parent(node)
-                )
-                return f"The first node that departs from eager is {name} {origin_of(node)}. Its result {problem}."
+                return f"The first node that departs from eager is {_described(node)}. Its result {problem}."
         return ""
 
     def first_node(self) -> str:
@@ -127,9 +124,9 @@ class _Search:
         return self.departure(probes[start:]) if start < len(probes) else ""
 
 
-def _parent(item: fx.Node) -> str:
-    """The operator that `item` is one of the results of."""
-    return str(item.all_input_nodes[0].target).removesuffix(".default")
+def _described(node: fx.Node) -> str:
+    call = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return f"{str(call.target).removesuffix('.default')} {origin_of(call)}"
 
 
 def _export_fault(model: Model, calls: Sequence[Call], tolerance: float | None) -> str:
@@ -137,9 +134,7 @@ def _export_fault(model: Model, calls: Sequence[Call], tolerance: float | None) 
     for call in calls:
         want = first.call(call)
         if result_difference(second.call(call), want, tolerance).problem:
-            return (
-                "The model itself gives two results for one input. Call .eval(), and pass random numbers in as inputs."
-            )
+            return "The model itself is random. Call .eval(), and pass any random numbers in as inputs."
         if model.modules and _fails(lambda: result_difference(graph.call(call), want, tolerance).problem):  # noqa: B023
             return (
                 "The exported graph already differs from the module, before ptec compiles it. Export records one path "
@@ -159,16 +154,17 @@ def explain(session: Session, model: Model, calls: Sequence[Call], bounds: Bound
     """Why the last of `calls` went wrong, when all are made in order."""
     if fault := _export_fault(model, calls, tolerance):
         return fault
-    bounds = source_bounds(session, model, bounds)
+    options = options_like(session, model, bounds)
+    bounds = options["bounds"]
     narrow = _narrowed(bounds, model, calls)
     try:
         for limits in [narrow] if narrow == bounds else [narrow, bounds]:
-            search = _Search(model, calls, tolerance, {"backend": backend_of(session), "bounds": limits})
+            search = _Search(model, calls, tolerance, options | {"bounds": limits})
             if symptom := search.departure([]):
                 return search.first_node() or f"A fresh compile differs too, but at no single node. {symptom}"
     except PtecError as error:
         return f"The node at fault was not found: {error}"
     return (
-        f"A fresh compile of the source agrees with eager, so {session.path} was made from another model, other "
-        "weights or other options. If the source makes random weights, seed them."
+        f"A fresh compile of the source agrees with eager, so {session.path} was made from another model or with "
+        "other options. Repeat any --quantize and --bound, and seed the source's weights if they are random."
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ class Model:
     # What the programs were exported from, where that is known. It is the better reference: export can be wrong.
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
+    quantize: str | None = None  # What the compiler is asked to do.
     # Inputs of `forward` with their outputs, for a model that knows its valid inputs. They are run in order.
     trials: Callable[[], Iterable[tuple[Sequence[Any], list[Any]]]] | None = None
 
@@ -42,7 +44,8 @@ def _changeable(program: ExportedProgram) -> State:
     """Parameters are left out: they are large, and inference does not write them."""
     stored = {**program.constants, **program.state_dict}
     specs = program.graph_signature.input_specs
-    return {s.target: stored[s.target] for s in specs if s.target and s.kind is not InputKind.PARAMETER}
+    names = [spec.target for spec in specs if spec.target and spec.kind is not InputKind.PARAMETER]
+    return {name: stored[name] for name in names if isinstance(stored[name], torch.Tensor)}
 
 
 def _holds_tensor(module: torch.nn.Module, path: str) -> bool:
@@ -95,14 +98,11 @@ class Eager:
         current = {name: kept.get(name, tensor) for name, tensor in initial.items()}
         state, inputs = dict(zip(current, cloned(current.values()), strict=True)), cloned(call.inputs)
         module = self.model.modules.get(call.method)
+        run = _run_graph if module is None else partial(_run_module, module)
         with torch.no_grad():
-            outputs = (
-                _run_graph(program, state, inputs) if module is None else _run_module(module, program, state, inputs)
-            )
+            outputs = run(program, state, inputs)
         if must_say_something and outputs and all(_is_all_nan(x) for x in outputs):
             raise ValueError("every result is NaN")
         # Unrelated constants of two methods may have one name, so only what changed is shared.
-        kept.update(
-            {name: x for name, x in state.items() if isinstance(x, torch.Tensor) and not x.equal(current[name])}
-        )
+        kept.update({name: x for name, x in state.items() if not x.equal(current[name])})
         return Result(cloned(outputs), inputs)

@@ -63,10 +63,8 @@ class Sampler:
         integers = {name: x for name, x in drawn.items() if _is_integer(x) and x.numel()}
         changes: list[dict[str, torch.Tensor]] = [{}]
         resized = {pair for name, x in examples.items() for pair in zip(x.shape, shapes[name], strict=False)}
-        for old, new in sorted(resized, reverse=True):
-            changes.append(
-                {name: _rescaled(x, old, new) for name, x in integers.items() if old != new and x.max() <= old}
-            )
+        for old, new in sorted(((old, new) for old, new in resized if old != new), reverse=True):
+            changes.append({name: _rescaled(x, old, new) for name, x in integers.items() if x.max() <= old})
         changes += [{name: torch.zeros_like(x)} for name, x in integers.items()]
         floats = [varied, drawn] if any(varied[name] is not drawn[name] for name in drawn) else [drawn]
         for base in floats:

@@ -1,5 +1,6 @@
 """`ptec check`."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
@@ -14,11 +15,19 @@ if TYPE_CHECKING:
     from ptec.check import Outcome
 
 
-def _line(outcome: "Outcome") -> str:
-    from ptec.runtime.inputs import type_text
+def _until_a_difference(outcomes: Iterable["Outcome"]) -> list["Outcome"]:
+    """Shows each outcome as it comes. After a difference the state may differ too, so later ones would say little."""
+    from ptec.runtime.inputs import call_text
 
-    call = f"{outcome.call.method}({', '.join(map(type_text, outcome.call.inputs))})"
-    return printable(f"{outcome.verdict.value:8}{outcome.label:10}{call}: {outcome.detail}")
+    seen = []
+    for outcome in outcomes:
+        seen.append(outcome)
+        verdict = "DIFFERS" if outcome.differs else "ok" if outcome.was_run else "skipped"
+        if outcome.differs or outcome.label != "constant":
+            say(printable(f"{verdict:8}{outcome.label:10}{call_text(*outcome.call)}: {outcome.detail}"))
+        if outcome.differs:
+            break
+    return seen
 
 
 def check(
@@ -26,7 +35,7 @@ def check(
     source: options.Source,
     tolerance: Annotated[
         float | None,
-        Option(metavar="SHARE", min=0, help="The error allowed, as a share of a result's largest magnitude."),
+        Option(metavar="SHARE", min=0, max=1, help="The error allowed, as a share of a result's largest magnitude."),
     ] = None,
     bound: options.Bound = None,
     quantize: options.Quantize = None,
@@ -38,31 +47,27 @@ def check(
     bounds = options.parse_bounds(bound)
     reader.read(file)  # A bad file is refused before the slow imports.
     with progress(f"Loading {source}") as show:
-        from ptec.check import Verdict, compare, explain
+        from ptec.check import compare, explain, quantized_tolerance
         from ptec.cli import sources
         from ptec.runtime.session import Session
 
         session = Session(file, weights)
         model = sources.load(source, quantize, max_length, trust_remote_code).model
+        if tolerance is None and (loosened := quantized_tolerance(model)):
+            tolerance, reason = loosened
+            say(f"The tolerance is {tolerance}, since {reason}.")
         show("Comparing")
-        calls, skipped = [], 0
-        for outcome in compare(session, model, bounds, tolerance):
-            if outcome.call.method in model.programs or outcome.verdict is Verdict.DIFFERS:
-                say(_line(outcome))
-            if outcome.verdict is Verdict.SKIPPED:
-                skipped += 1
-            elif outcome.call.method in model.programs:
-                calls.append(outcome.call)
-            if outcome.verdict is Verdict.DIFFERS:
-                if outcome.call.method in model.programs.keys() & session.methods.keys():
-                    show("Looking for the cause")
-                    say(explain(session, model, calls, bounds, tolerance))
-                say(f"{file} does not match {source}")
-                raise Exit(1)
+        outcomes = _until_a_difference(compare(session, model, bounds, tolerance))
+        calls = [outcome.call for outcome in outcomes if outcome.was_run and outcome.call.method in model.programs]
+        if outcomes[-1].differs:
+            if calls and calls[-1] is outcomes[-1].call:
+                show("Looking for the cause")
+                say(explain(session, model, calls, bounds, tolerance))
+            say(f"{file} does not match {source}")
+            raise Exit(1)
     if untested := model.programs.keys() - {call.method for call in calls}:
         raise PtecError(f"Nothing was compared for {min(untested)}: the model fails on every input that was tried.")
-    notes = [f"{skipped} skipped"] * bool(skipped)
-    notes += [
-        f"{name} is not in the source" for name in session.methods if name not in model.programs | model.constants
-    ]
-    say(f"{file} matches {source} in {count_text(len(calls), 'call')}" + "".join(f"; {note}" for note in notes))
+    skipped = sum(not outcome.was_run for outcome in outcomes)
+    extra = sorted(session.methods.keys() - model.programs.keys() - model.constants.keys())
+    notes = [f"{skipped} skipped"] * bool(skipped) + [f"{name} is not in the source" for name in extra]
+    say("; ".join([f"{file} matches {source} in {count_text(len(calls), 'call')}", *notes]))

@@ -1,35 +1,46 @@
 """The list of commands."""
 
+import importlib
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from ptec.cli import checking, compiling, inspecting, running
 from ptec.cli.terminal import say
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-)
+_MODULES = {
+    "compile": "compiling",
+    "run": "running",
+    "check": "checking",
+    "inspect": "inspecting",
+    "verify": "inspecting",
+}
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        import importlib.metadata
+        from importlib.metadata import version
 
-        say(f"ptec {importlib.metadata.version('ptec')}")
+        say(f"ptec {version('ptec')}")
         raise typer.Exit
 
 
-@app.callback()
 def _ptec(
     _version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Compile PyTorch models to .pte files for the ExecuTorch runtime."""
 
 
-for command in (compiling.compile, running.run, checking.check, inspecting.inspect, inspecting.verify):
-    app.command()(command)
+def application(arguments: Sequence[str]) -> typer.Typer:
+    """With only the command that is named, if one is: setting up the others would delay `inspect` by a third."""
+    app = typer.Typer(
+        callback=_ptec,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    for name in [name for name in arguments[:1] if name in _MODULES] or _MODULES:
+        app.command()(getattr(importlib.import_module(f"ptec.cli.{_MODULES[name]}"), name))
+    return app

@@ -2,9 +2,8 @@
 
 import time
 from contextlib import ExitStack
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -24,15 +23,10 @@ _AFTER = {
 }
 
 
-class Backend(str, Enum):
-    xnnpack = "xnnpack"
-    portable = "portable"
-
-
 def compile(
     source: options.Source,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .pte file to write.")],
-    backend: Annotated[Backend, Option(help="portable uses no delegate and only portable kernels.")] = Backend.xnnpack,
+    backend: Annotated[Literal["xnnpack", "portable"], Option(help="portable uses no delegate.")] = "xnnpack",
     bound: options.Bound = None,
     quantize: options.Quantize = None,
     max_length: options.MaxLength = None,
@@ -55,7 +49,8 @@ def compile(
     options.require_writable(outputs, [options.source_file(source), operators])
     _refuse_to_replace_models(outputs)
     settings: dict[str, Any] = {
-        "backend": backend.value,
+        "backend": backend,
+        "quantize": quantize,
         "bounds": options.parse_bounds(bound),
         "guards": not no_guards,
         "runtime": Target(runtime).release,
@@ -75,7 +70,6 @@ def compile(
             constant_methods=loaded.model.constants,
             _observer=lambda stage, function: show(f"{_AFTER.get(stage, 'Compiling')} {function.name}"),
             **settings,
-            **({"quantize": loaded.quantize} if loaded.quantize else {}),
         )
         show(f"Writing {output}")
         # The other files take their places only once the program has.

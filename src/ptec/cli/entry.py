@@ -1,6 +1,7 @@
 """Starting a command, and ending it with an exit code and at most one message, whatever happens."""
 
 import errno
+import gc
 import io
 import logging
 import os
@@ -58,10 +59,10 @@ def _explained(error: Exception) -> tuple[int, str]:
 def execute(arguments: Sequence[str]) -> int:
     """Runs a command in this process, and gives its exit code."""
     try:
-        from ptec.cli.commands import app
+        from ptec.cli.commands import application
 
         with _plain_warnings():
-            app(list(arguments), prog_name="ptec")
+            application(arguments)(list(arguments), prog_name="ptec")
     except SystemExit as stop:
         # Typer exits with 1 when a pipe closes, which here means that a check has failed.
         is_closed = isinstance(stop.__context__, OSError) and stop.__context__.errno == errno.EPIPE
@@ -122,9 +123,11 @@ def main() -> NoReturn:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a half-written file is removed.
+    gc.set_threshold(100_000)  # Imports make many objects and no garbage, and take longer for being searched for it.
     arguments = sys.argv[1:]
     needs_parent = arguments and arguments[0] in _USE_THE_RUNTIME and LOG_VARIABLE not in os.environ
     code = _supervised(arguments) if needs_parent else execute(arguments)
     # All is flushed. What a full disk or a closed pipe refused must not be tried again at exit.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    gc.freeze()  # Nor is there any use in a last collection.
     sys.exit(code)

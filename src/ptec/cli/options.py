@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -20,7 +20,7 @@ Bound = Annotated[
     list[str] | None,
     Option("--bound", metavar="INPUT:AXIS=[MIN..]MAX", help="Bound a dynamic size, as in x:1=128. Can be repeated."),
 ]
-Quantize = Annotated[str | None, Option(metavar="int8|8da4w", help="Quantize the weights, with no calibration.")]
+Quantize = Annotated[Literal["int8", "8da4w"] | None, Option(help="Quantize the weights, with no calibration.")]
 MaxLength = Annotated[int | None, Option(metavar="N", min=1, help="For hf: sources, the most tokens.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="For hf: sources, run the repository's own code.")]
 Release = Annotated[str, Option("--runtime", metavar="RELEASE", help="The oldest ExecuTorch that must run the file.")]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from ptec.cli import options
-from ptec.cli.terminal import say
+from ptec.cli.terminal import progress, say
 from ptec.errors import PtecError
 from ptec.pte import reader
 from ptec.pte.model import Method
@@ -65,9 +65,7 @@ def run(
         tensors.write(outputs, output)
         say(f"Wrote {output}")
     if profile:
-        from ptec.cli import profiling
-
-        say(profiling.profile(session, chosen, inputs, source))
+        _profile(session, chosen, inputs, source)
 
 
 def _refuse(flags: dict[str, Any], reason: str) -> None:
@@ -84,9 +82,23 @@ def _stream(file: Path, prompt: str, **settings: Any) -> None:
     say()
 
 
+def _profile(session: "Session", method: Method, inputs: list[Any], source: str | None) -> None:
+    from ptec.cli import profiling
+    from ptec.runtime.profile import measure
+
+    timings = measure(session, method.name, inputs)
+    say(profiling.table("Time by kernel", profiling.by_kernel(timings, method)))
+    if source is None:
+        say("\nA file keeps no names of modules. For time by module, add --source.")
+        return
+    with progress(f"Compiling {source} for the names of its modules"):
+        origins = profiling.recompiled_origins(session, method, source)
+    say(profiling.table("Time by module", profiling.by_module(timings, origins)))
+
+
 def _call(session: "Session", method: Method, texts: list[str], seed: int) -> tuple[list[Any], list[Any]]:
     from ptec.cli import tensors
-    from ptec.runtime.inputs import type_text
+    from ptec.runtime.inputs import call_text
 
     given = [item for text in texts for item in tensors.read(text)]
     is_made_up = not given or any(isinstance(item, tuple) for item in given)
@@ -100,8 +112,8 @@ def _call(session: "Session", method: Method, texts: list[str], seed: int) -> tu
         except RunError as error:
             failures.append(error)
             continue
-        call = f"{method.name}({', '.join(map(type_text, inputs))})"
-        say(printable(f"{call} took {(time.perf_counter() - started) * 1000:.3g} ms on its first call"))
+        milliseconds = (time.perf_counter() - started) * 1000
+        say(printable(f"{call_text(method.name, inputs)} took {milliseconds:,.1f} ms on its first call"))
         for position, value in enumerate(outputs):
             say(f"  output {position}  {tensors.preview(value)}")
         return inputs, outputs

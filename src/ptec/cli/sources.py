@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,7 +29,6 @@ _RETURNS = "(module, args), (module, args, dynamic_shapes), an ExportedProgram, 
 @dataclass
 class Loaded:
     model: Model
-    quantize: str | None  # What is left for the compiler to do.
     hub: Any = None
 
     def saving_tokenizer(self, output: Path) -> AbstractContextManager[Path | None]:
@@ -127,11 +126,11 @@ def load(source: str, quantize: str | None = None, max_length: int | None = None
         from ptec import hf
 
         hub = hf.load(source.removeprefix("hf:"), max_length=max_length, quantize=quantize, trust_remote_code=trust)
-        return Loaded(Model(hub.methods, constants=hub.constant_methods, trials=hub.trials), None, hub)
+        return Loaded(Model(hub.methods, constants=hub.constant_methods, quantize=quantize, trials=hub.trials), hub)
     if max_length is not None or trust:
         raise PtecError("--max-length and --trust-remote-code are for hf: sources. Bound other sizes with --bound.")
     if script := python_source(source):
-        return Loaded(_from_python(*script), quantize)
+        return Loaded(replace(_from_python(*script), quantize=quantize))
     if (kind := files.describe(source)) != files.PT2:
         raise BadFileError(f"Cannot read {source} as a model: it is {kind}. Give {SOURCE_HELP}")
-    return Loaded(Model({"forward": frontend.load_exported(source)}), quantize)
+    return Loaded(Model({"forward": frontend.load_exported(source)}, quantize=quantize))

@@ -31,11 +31,8 @@ def progress(first: str) -> Iterator[Callable[[str], None]]:
 
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     # A descriptor of its own, since stderr is diverted while the runtime runs.
-    with (
-        open(os.dup(sys.stderr.fileno()), "w", errors="replace") as stream,
-        Progress(
-            *columns, console=Console(file=stream), transient=True, redirect_stdout=sys.stdout.isatty()
-        ) as display,
-    ):
-        task = display.add_task(printable(first))
-        yield lambda step: display.update(task, description=printable(step))
+    with open(os.dup(sys.stderr.fileno()), "w", errors="replace") as stream:
+        console = Console(file=stream, soft_wrap=True, markup=False, highlight=False)
+        with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as display:
+            task = display.add_task(printable(first))
+            yield lambda step: display.update(task, description=printable(step))

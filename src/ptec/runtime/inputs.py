@@ -17,6 +17,10 @@ def type_text(value: Any) -> str:
     return repr(value)
 
 
+def call_text(method: str, inputs: Sequence[Any]) -> str:
+    return f"{method}({', '.join(map(type_text, inputs))})"
+
+
 def tensor_inputs(method: Method) -> list[Tensor]:
     return [value for index in method.inputs if isinstance(value := method.values[index], Tensor)]
 

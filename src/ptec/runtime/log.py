@@ -15,6 +15,7 @@ LOG_VARIABLE = "_PTEC_RUNTIME_LOG"
 
 _GUARD = re.compile(r"\[ptec\] (.*)")
 _ENTRY = re.compile(r"^(?:[EF] [\d:.]+ executorch:|\[)([\w.]+):\d+\] (.*)", re.MULTILINE)
+_CONDITION = re.compile(r"^Check failed \(.*?\): (?=\S)")  # In C++, when words follow.
 _CHATTER = re.compile(r"cpuinfo|threadpool", re.IGNORECASE)
 
 
@@ -33,7 +34,7 @@ def cause(log: str) -> str:
     messages = [message for file, message in _ENTRY.findall(log) if not _CHATTER.search(file)]
     kernel = re.search(r"KernelCall failed at instruction \d+:(\d+) in operator (\S+): ", log)
     place = f" ({kernel[2].rstrip('.')}, instruction {kernel[1]})" if kernel else ""
-    return messages[0].strip().rstrip(".:") + place if messages else ""
+    return _CONDITION.sub("", messages[0]).strip().rstrip(".:") + place if messages else ""
 
 
 @cache

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ptec import files, versions
-from ptec.errors import BadFileError, PtecError
+from ptec.errors import PtecError
 from ptec.pte import reader
-from ptec.pte.delegates import Interfaces
 from ptec.pte.model import Executable, KernelCall, Method, Tensor
-from ptec.report.description import _external_keys
 from ptec.runtime.inputs import conform
 from ptec.runtime.log import RunError, quietly
+from ptec.runtime.weights import weights_file
 
 _LIBRARIES = {
     "quantized_decomposed": "executorch.kernels.quantized",
@@ -46,15 +45,6 @@ def _require_kernels(executable: Executable, path: Path) -> None:
         )
 
 
-def _weights_file(executable: Executable, path: Path, given: files.StrPath | None) -> Path | None:
-    if given is None and not _external_keys(executable, Interfaces()):
-        return None
-    weights = path.with_suffix(".ptd") if given is None else Path(given)
-    if (kind := files.describe(weights)) != files.PTD:
-        raise BadFileError(f"Cannot read {weights} as the weights of {path}: it is {kind}. Name them with --weights.")
-    return weights
-
-
 class Session:
     """Methods keep their state between calls. Without `weights`, a file that needs them takes the `.ptd` beside it."""
 
@@ -62,16 +52,15 @@ class Session:
         self.path = Path(path)
         self.executable = reader.read(path)
         self.methods = {method.name: method for method in self.executable.methods}
-        weights = _weights_file(self.executable, self.path, weights)
-        # Of Python's two loaders, one shares arenas between methods and the other takes a .ptd file.
-        self.shares_state = weights is None
+        weights = weights_file(self.executable, self.path, weights)
         with quietly(f"The runtime cannot load {path}"):
             _require_kernels(self.executable, self.path)
-            options = {"enable_etdump": profile, "program_verification": bindings().Verification.InternalConsistency}
-            if weights is None:
-                self.loaded = bindings()._load_program(os.fsencode(path), **options)
-            else:
-                self.loaded = bindings()._load_for_executorch(os.fsencode(path), os.fsencode(weights), **options)
+            runtime = bindings()
+            # One of Python's two loaders shares arenas between methods. In 1.4, only the other takes a .ptd file.
+            self.shares_state = weights is None or "data_path" in runtime._load_program.__doc__
+            load = runtime._load_program if self.shares_state else runtime._load_for_executorch
+            options = {"enable_etdump": profile, "program_verification": runtime.Verification.InternalConsistency}
+            self.loaded = load(os.fsencode(path), **options, **({"data_path": os.fsencode(weights)} if weights else {}))
             # Loading a method resets the state that it shares, so those that have any are loaded before any call.
             self._callables = {name: self._load(name) for name, method in self.methods.items() if _has_state(method)}
 
