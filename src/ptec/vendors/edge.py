@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
 
 from ptec.vendors.delegates import CALL_DELEGATE, Lowered
 
@@ -62,6 +63,29 @@ def _restated(module: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(attributes, graph)
 
 
+def _input_shapes(program: ExportedProgram) -> list[str]:
+    pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    fakes = [node.meta.get("val") for spec, node in pairs if spec.kind is InputKind.USER_INPUT]
+    return [str(getattr(fake, "shape", None)) for fake in fakes]
+
+
+def _restore_inputs(program: ExportedProgram, source: ExportedProgram) -> None:
+    """Stock renames some inputs, raises each minimum size to 2, and drops what export assumed of the sizes."""
+    program._guards_code = source._guards_code
+    program._range_constraints = program.range_constraints | source.range_constraints
+    program._graph_signature = signature = copy.deepcopy(program.graph_signature)
+    ours, theirs = (
+        [spec.arg for spec in each.input_specs if spec.kind is InputKind.USER_INPUT]
+        for each in (signature, source.graph_signature)
+    )
+    names = {new.name: old.name for new, old in zip(ours, theirs, strict=True)}
+    for argument in ours:
+        argument.name = names[argument.name]
+    for spec in signature.output_specs:
+        if spec.kind is OutputKind.USER_INPUT_MUTATION and spec.target in names:
+            spec.target = names[spec.target]
+
+
 def importable(program: ExportedProgram, source: ExportedProgram | None = None) -> ExportedProgram:
     """`program` itself, if stock has had no hand in it. `source` is the export that it was made from."""
     targets = {node.target for graph in graphs(program) for node in graph.nodes}
@@ -69,8 +93,6 @@ def importable(program: ExportedProgram, source: ExportedProgram | None = None) 
         return program
     restated = copy.copy(program)
     restated._graph_module = _restated(program.graph_module)
-    if source is not None and source.graph_signature.user_inputs == program.graph_signature.user_inputs:
-        # Stock drops what export assumed of the sizes, and may widen their ranges.
-        restated._guards_code = source._guards_code
-        restated._range_constraints = program.range_constraints | source.range_constraints
+    if source is not None and _input_shapes(source) == _input_shapes(program):
+        _restore_inputs(restated, source)
     return restated

@@ -22,7 +22,9 @@ def is_partitioner(candidate: Any) -> bool:
 
 def overrides(instance: Any, *homes: str) -> bool:
     """Whether a subclass from outside these modules does more than choose the arguments of its base."""
-    subclasses = (cls for cls in type(instance).__mro__ if not cls.__module__.startswith((*homes, "builtins")))
+    subclasses = (
+        cls for cls in type(instance).__mro__ if not cls.__module__.startswith((*homes, "builtins", "torch."))
+    )
     members = (item for cls in subclasses for item in vars(cls).items())
     return any(inspect.isroutine(member) and not name.startswith("__") for name, member in members)
 

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from ptec.errors import PtecError, ShapeError, UnsupportedError
 from ptec.frontend.symbolic import range_of
 from ptec.vendors.edge import graphs
+from ptec.vendors.vulkan import writing_infinities
 from ptec.versions import require_executorch
 
 Programs = dict[str, ExportedProgram]
@@ -76,7 +77,8 @@ def to_backend(programs: Programs, partitioners: Mapping[str, Any]) -> Programs:
         from executorch.exir.backend import backend_api
 
         careful = {name: _Careful(partitioner) for name, partitioner in partitioners.items()}
-        return dict(backend_api.to_backend(backend_api.MethodProgramsPartitionerSpec(programs, careful)))
+        with writing_infinities():
+            return dict(backend_api.to_backend(backend_api.MethodProgramsPartitionerSpec(programs, careful)))
 
 
 def _require_bounds(program: ExportedProgram, partitioner: str) -> None:

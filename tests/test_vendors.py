@@ -1,0 +1,243 @@
+"""Importing other vendors' delegates: stock's own XNNPACK ones on the real runtime, and Vulkan's emulated."""
+
+import pytest
+import torch
+from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+from executorch.backends.xnnpack.partition import xnnpack_partitioner as stock_xnnpack
+from executorch.backends.xnnpack.partition.config.gemm_configs import ConvolutionConfig, LinearConfig
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from torch import nn
+from torch.export import Dim
+
+import ptec
+from ptec import exir, vendors
+from ptec.versions import check_pair
+from tests.emulation import Emulated
+from tests.support import Loaded, assert_same, check, compiled, exported, instructions
+
+ROWS = {0: Dim("rows", min=1, max=9)}
+
+
+def only(*configs):
+    """A partitioner that is kept to some operators, and so runs through stock."""
+    return XnnpackPartitioner(configs=list(configs))
+
+
+class PlainBackend(BackendDetails):
+    @staticmethod
+    def preprocess(edge_program, compile_specs):
+        return PreprocessResult(processed_bytes=str(edge_program.graph).encode())
+
+
+class Taking(Partitioner):
+    """One partition, of the calls whose names hold any of these words."""
+
+    def __init__(self, *words, specs=()):
+        super().__init__()
+        self.words, self.delegation = words, DelegationSpec("PlainBackend", list(specs))
+
+    def partition(self, program):
+        for node in program.graph.nodes:
+            if node.op == "call_function" and any(word in node.name for word in self.words):
+                node.meta["delegation_tag"] = "all"
+        return PartitionResult(program, {"all": self.delegation})
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.register_buffer("total", torch.ones(4))
+
+    def forward(self, x):
+        y = self.linear(x).cumsum(0)
+        self.total.add_(y.sum(0))
+        return self.linear(y * self.total).tanh(), x.shape[0]
+
+
+def test_stocks_delegates_run_among_our_kernels_and_state():
+    calls = [torch.randn(rows, 4) for rows in (3, 1, 9)]
+    method = check(Stateful(), *calls, dims=(ROWS,), backends=[only(LinearConfig)])
+    assert instructions(method.program).count("delegate") == 2
+    assert "aten::tanh.out" in method.program.operators
+
+
+def test_our_xnnpack_takes_what_is_left_and_the_source_is_unchanged():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(3, 4)
+    program = exported(model, (x,))
+    before = str(program), list(program.state_dict)
+    result = compiled(program, backend=[only(LinearConfig), "xnnpack"])
+    assert instructions(result) == ["delegate", "delegate"]
+    assert_same(Loaded(result)(x), [model(x).detach()])
+    assert (str(program), list(program.state_dict)) == before
+
+
+def test_channels_last_tensors_cross_a_delegates_boundary_in_that_order():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Softplus(), nn.Conv2d(4, 2, 1))
+    calls = [torch.randn(2, 3, h, 6).contiguous(memory_format=torch.channels_last) for h in (5, 4, 12)]
+    method = check(model, *calls, dims=({2: Dim("h", min=4, max=12)},), backends=[only(ConvolutionConfig)])
+    [forward] = method.program._executable.methods
+    crossing = [forward.values[at] for call in forward.instructions if hasattr(call, "delegate") for at in call.args]
+    assert [tensor.dim_order for tensor in crossing] == [(0, 2, 3, 1)] * 4
+
+
+def test_delegates_inside_branches():
+    def model(x, w):
+        return torch.cond(x.sum() > 0, lambda x, w: torch.sigmoid(x) + w, lambda x, w: x * w, (x, w))
+
+    class Both(XnnpackPartitioner):
+        def partition(self, program):
+            tags = {}
+            for name, branch in program.graph_module.named_children():
+                for node in (node for node in branch.graph.nodes if node.op == "call_function"):
+                    node.meta["delegation_tag"], tags[name] = name, self.delegation_spec
+            return PartitionResult(program, tags)
+
+    x, w = torch.rand(2, 3), torch.randn(2, 3)
+    assert instructions(check(model, (x, w), (-x, w), backends=[Both()]).program).count("delegate") == 2
+
+
+def test_a_backends_external_data_goes_to_the_files_that_it_names(tmp_path):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), torch.randn(3, 4)
+    program = exported(model, (x,))
+    for node in program.graph.find_nodes(op="placeholder")[:-1]:
+        node.meta["custom"] = {"delegate_constant_tag": "first" if node.name.startswith("p_0") else "second"}
+    result = exir.to_edge_transform_and_lower(program, partitioner=[only(LinearConfig)]).to_executorch()
+    result.save(tmp_path / "model.pte")
+    result.write_tensor_data_to_file(tmp_path)
+    assert model[0].weight.detach().numpy().tobytes() in (tmp_path / "first.ptd").read_bytes()
+    assert model[1].weight.detach().numpy().tobytes() in (tmp_path / "second.ptd").read_bytes()
+    assert model[1].weight.detach().numpy().tobytes() not in result.buffer
+
+
+def test_a_module_lowered_by_hand_and_exported_again():
+    from ptec.exir.backend.backend_api import to_backend
+
+    x = torch.randn(2, 3)
+    lowered = to_backend("XnnpackBackend", exir.to_edge(exported(torch.sigmoid, (x,))).exported_program(), [])
+    program = compiled(exported(nn.Sequential(lowered, nn.Tanh()), (x,)), backend="portable")
+    assert instructions(program) == ["delegate", "aten::tanh.out"]
+    assert_same(Loaded(program)(x), [x.sigmoid().tanh()])
+
+
+def test_export_assumptions_are_still_checked():
+    program = exported(lambda x: x.reshape(-1, 2).sin(), (torch.randn(6),), ({0: Dim.DYNAMIC(min=4, max=16)},))
+    method = Loaded(compiled(program, backend=only(LinearConfig)))
+    assert method(torch.zeros(8))[0].shape == (4, 2)
+    for wrong in (7, 2):
+        with pytest.raises(RuntimeError):
+            method(torch.zeros(wrong))
+
+
+def test_scalars_and_sizes_that_a_delegate_finds_in_the_data():
+    def model(x, n):
+        count = n.item()
+        torch._check(count >= 1)
+        torch._check(count <= 5)
+        return torch.ones(count).cumsum(0), x.nonzero().sum(0), x.sin()
+
+    x = torch.tensor([1.0, 0.0, 2.0, 3.0])
+    edge = exir.to_edge(exported(model, (x, torch.tensor(2)), (ROWS, None)))
+    emulated = Emulated(edge.to_backend(Taking("_local_scalar_dense", "nonzero", "sin")))
+    assert len(emulated.calls) == 1
+    for call in [(x, torch.tensor(5)), (x[:2], torch.tensor(1))]:
+        assert_same(emulated(*call), list(model(*call)))
+    with pytest.raises(RuntimeError):
+        emulated(x, torch.tensor(6))
+
+
+def test_vulkan_gets_no_partition_that_returns_only_sizes():
+    program = exported(lambda x: torch.rand(x.shape[0], 3), (torch.randn(4, 8),), (ROWS,))
+    result = compiled(program, backend=VulkanPartitioner({"require_dynamic_shapes": True}))
+    assert "delegate" not in instructions(result)
+    assert Loaded(result)(torch.randn(7, 8))[0].shape == (7, 3)
+
+
+def test_dynamic_qwen3_through_vulkan():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.Qwen3Config(vocab_size=32, num_hidden_layers=1, head_dim=8, use_cache=False, **sizes)
+
+    class Logits(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = transformers.Qwen3ForCausalLM(config)
+
+        def forward(self, tokens):
+            return self.inner(tokens).logits
+
+    torch.manual_seed(0)
+    model = Logits()
+    program = exported(model, (torch.randint(32, (1, 5)),), ({1: Dim("length", min=2, max=12)},))
+    partitioner = VulkanPartitioner({"require_dynamic_shapes": True})
+    emulated = Emulated(exir.to_edge_transform_and_lower(program, partitioner=[partitioner]))
+    assert emulated.calls
+    for call, _ in emulated.calls.values():
+        delegate = emulated.method.delegates[call.delegate]
+        assert (delegate.backend, bytes(delegate.blob.read())[4:8]) == ("VulkanBackend", b"VH00")
+        assert dict(delegate.compile_specs)["require_dynamic_shapes"] == b"\1"
+    for length in (2, 12):
+        tokens = torch.randint(32, (1, length))
+        assert_same(emulated(tokens), [model(tokens).detach()])
+
+
+class Configured(XnnpackPartitioner):
+    def __init__(self):
+        super().__init__(per_op_mode=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        XnnpackPartitioner,
+        Configured,
+        stock_xnnpack.XnnpackDynamicallyQuantizedPartitioner,
+        stock_xnnpack.XnnpackFloatingPointPartitioner,
+        stock_xnnpack.XnnpackQuantizedPartitioner,
+    ],
+)
+def test_stocks_xnnpack_partitioners_select_our_backend(make):
+    assert vendors.split_backend(make()) == ([], True)
+
+
+def test_an_xnnpack_partitioner_that_asks_for_more_runs_through_stock():
+    first, vulkan = XnnpackPartitioner(), VulkanPartitioner()
+    assert vendors.split_backend([first, vulkan]) == ([first, vulkan], False)
+    assert vendors.split_backend([vulkan, first]) == ([vulkan], True)
+    unpacked = XnnpackPartitioner(force_non_static_weights_for_f32_linear=True)
+    assert vendors.split_backend(unpacked) == ([unpacked], False)
+
+
+@pytest.mark.parametrize("backend", ["vulkan", None, XnnpackPartitioner, ["xnnpack", VulkanPartitioner()]])
+def test_a_wrong_backend_is_named(backend):
+    with pytest.raises(ptec.PtecError, match="The backend must be"):
+        ptec.compile(nn.ReLU(), (torch.ones(2),), backend=backend)
+
+
+def test_what_cannot_be_imported_is_refused():
+    class Failing(Taking):
+        def partition(self, program):
+            raise AssertionError("no such board")
+
+    program = exported(torch.sin, (torch.ones(3),))
+    with pytest.raises(ptec.PtecError, match=r"(?s)lowering with Failing.*no such board"):
+        ptec.compile(program, backend=Failing())
+    with pytest.raises(ptec.PtecError, match="PlainBackend needs its tensors on cuda:0"):
+        ptec.compile(program, backend=Taking("sin", specs=[CompileSpec("target_device", b"cuda:0")]))
+    unbounded = exported(torch.sin, (torch.ones(3),), ({0: Dim.DYNAMIC},))
+    with pytest.raises(ptec.PtecError, match="Taking sees only the bounds of the export"):
+        ptec.compile(unbounded, backend=Taking("sin"), bounds={"x_0": {0: 8}})
+
+
+@pytest.mark.parametrize(("torch", "executorch"), [("2.13.0+cpu", "1.4.1"), ("2.15.0", "1.6.0"), ("2.15.0", "")])
+def test_versions_that_go_together(torch, executorch):
+    assert check_pair(torch, executorch) is None
+
+
+@pytest.mark.parametrize(("torch", "executorch"), [("2.15.0", "1.4.1"), ("2.13.0", "1.6.0"), ("2.13.0", "1.0.1")])
+def test_a_mismatched_pair_is_told_which_go_together(torch, executorch):
+    with pytest.raises(ptec.PtecError, match=r"torch==2.13.0 executorch==1.4.1.*torch==2.15.0 executorch==1.6.0"):
+        check_pair(torch, executorch)
