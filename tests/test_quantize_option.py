@@ -104,6 +104,18 @@ def test_a_width_that_groups_do_not_divide_gets_8_bits():
     assert_close_codes(method(x)[0], by_torchao(model, "int8")(x), model(x))
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_vector_and_an_empty_batch(backend):
+    model, x = frozen(lambda: nn.Sequential(nn.Linear(64, 8))), torch.randn(3, 64)
+    reference = by_torchao(model, "8da4w")
+    method = Loaded(compiled(exported(model, [x[0]]), backend=backend, quantize="8da4w"))
+    assert_close_codes(method(x[0])[0], reference(x[0]), model(x[0]))
+    program = exported(model, [x], ({0: Dim("batch", min=0, max=4)},))
+    method = Loaded(compiled(program, backend=backend, quantize="8da4w"))
+    assert method(x[:0])[0].shape == (0, 8)
+    assert_close_codes(method(x)[0], reference(x), model(x))
+
+
 def test_zero_weights_and_zero_rows():
     model, x = frozen(lambda: nn.Sequential(nn.Linear(64, 8))), torch.randn(3, 64)
     model[0].weight[2] = model[0].weight[3, :32] = x[1] = 0

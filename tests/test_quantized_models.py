@@ -13,6 +13,7 @@ from torch.nn import functional
 from torchao import quantization as ao
 from torchao.quantization.granularity import PerAxis, PerGroup
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer.embedding_quantizer import EmbeddingQuantizer
 
 import ptec
 from ptec.errors import PtecWarning
@@ -172,8 +173,41 @@ def test_other_grids(name):
     check_within_a_step(OTHER_GRIDS[name])
 
 
+def test_a_pt2e_embedding_with_fractional_zero_points():
+    model, tokens = frozen(lambda: nn.Sequential(nn.Embedding(1000, 64))), torch.randint(1000, (2, 5))
+    observed = prepare_pt2e(exported(model, [tokens]).module(), EmbeddingQuantizer())
+    observed(tokens)
+    reference = convert_pt2e(observed)
+    program = torch.export.export(reference, (tokens,))
+    for backend in BACKENDS:
+        method = Loaded(compiled(program, backend=backend))
+        assert_same(method(tokens), [reference(tokens)], 1e-6)
+        assert float_share(method.program, model) < 0.31
+
+
+def test_float8_is_refused():
+    def rounded(x):
+        operators, grid = torch.ops.quantized_decomposed, (1.0, 0, -448, 448, torch.float8_e4m3fn)
+        return operators.dequantize_per_tensor(operators.quantize_per_tensor(x, *grid), *grid)
+
+    with pytest.raises(ptec.PtecError, match="use an integer type"):
+        ptec.compile(exported(rounded, [torch.randn(4)]))
+
+
 def test_a_build_without_the_quantized_kernels():
-    names = ["mul", "add", "sub", "round", "clamp", "_to_copy", "mm", "permute_copy", "view_copy", "expand_copy", "gelu"]
+    names = [
+        "mul",
+        "add",
+        "sub",
+        "round",
+        "clamp",
+        "_to_copy",
+        "mm",
+        "permute_copy",
+        "view_copy",
+        "expand_copy",
+        "gelu",
+    ]
     operators = [f"aten::{name}.out" for name in names]
     check_within_a_step(OTHER_GRIDS["unsigned"], backends=["portable"], operators=operators)
 
@@ -218,6 +252,11 @@ CONFIGS = {
     "8 bits only": (ao.IntxWeightOnlyConfig(torch.int8, PerAxis(0)), 0.29, True),
     "4 bits only": (ao.IntxWeightOnlyConfig(torch.int4, PerAxis(0)), 0.17, True),
     "Int8WeightOnly": (ao.Int8WeightOnlyConfig(set_inductor_config=False), 0.29, True),
+    "Int8DynamicActivationInt8Weight": (
+        ao.Int8DynamicActivationInt8WeightConfig(ASYMMETRIC, set_inductor_config=False),
+        0.33,
+        True,
+    ),
     "4-bit groups only": (ao.IntxWeightOnlyConfig(torch.int4, PerGroup(32)), 0.19, False),
     "asymmetric": (ao.Int8DynamicActivationIntxWeightConfig(torch.int8, PerGroup(16), ASYMMETRIC), 0.42, False),
 }

@@ -19,9 +19,9 @@ class Wrapper:
     parts: dict[str, Any]
 
     def lower(self, op: OpOverload, args: Any) -> Any:
-        if op.name() == "export::access_subclass_inner_tensor":
+        if op._schema.name == "export::access_subclass_inner_tensor":
             return self.parts[args[1]]
-        if op.name() == "aten::_assert_tensor_metadata":
+        if op._schema.name == "aten::_assert_tensor_metadata":
             return None
         raise UnsupportedError(f"it is applied to a whole {self.kind}; call run_decompositions({{}}) on the export")
 

@@ -70,7 +70,7 @@ def _chunks(matrix: torch.Tensor, group: int) -> Iterator[tuple[slice, torch.Ten
     step = max(1, _CHUNK_ELEMENTS // matrix.shape[1])
     for start in range(0, len(matrix), step):
         rows = slice(start, start + step)
-        yield rows, matrix[rows].float().unflatten(1, (-1, group))
+        yield rows, matrix[rows].float().reshape(-1, matrix.shape[1] // group, group)
 
 
 def _quantized(b: Builder, weight: Value, recipe: str) -> Value | None:

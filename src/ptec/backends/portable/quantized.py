@@ -22,7 +22,7 @@ def _call(b: Builder, name: str, *arguments: Any, type: TensorType) -> Value | N
     kernel = b.target.kernel(f"quantized_decomposed::{name}")
     try:
         # Without its functional form it is not run at compile time, which would store a weight as floats.
-        return kernel and b.kernel(dataclasses.replace(kernel, functional=None), arguments, [type])[0]
+        return b.kernel(dataclasses.replace(kernel, functional=None), arguments, [type])[0] if kernel else None
     except UnsupportedError:
         return None
 

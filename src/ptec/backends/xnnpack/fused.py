@@ -61,7 +61,8 @@ def _plain(node: Node, shapes: list[Any]) -> Node:
 
 def _layer(blob: Blob, node: Node) -> nodes.Encoded:
     (x, codes, scales, *bias), source = node.inputs, node["grids"][0]
-    kind, fields, channel_axis = "FullyConnected", {}, 0
+    kind, channel_axis = "FullyConnected", 0
+    fields: dict[str, int] = {}
     if node["plain"] is not ops.LINEAR:
         # XNNPACK's depthwise kernels take no dynamically quantized input, but its grouped ones do.
         kind, fields, codes = nodes.convolution(_plain(node, [x.shape]), codes, depthwise=not node["dynamic"])

@@ -18,10 +18,11 @@ from ptec.shapes import lower, same, upper
 
 # The name of a node in the schema, and its fields but for the output.
 Encoded = tuple[str, dict[str, Any]]
+_Encoder = Callable[[Blob, Node], Encoded]
 
 
 class _Kind(NamedTuple):
-    encode: Callable[[Blob, Node], Encoded]
+    encode: _Encoder
     refusal: Callable[[Node], str | None]
     clamps: bool  # It can clamp its own result.
     any_type: bool
@@ -33,9 +34,10 @@ _FURTHER_TYPES = {ops.CAST: {DType.float16}, ops.PERMUTE: HALVES}
 
 def encodes(
     *roots: Op, unless: Callable[[Node], str | None] = lambda _: None, clamps: bool = False, any_type: bool = False
-) -> Any:
-    def register(encode: Callable[[Blob, Node], Encoded]) -> None:
+) -> Callable[[_Encoder], _Encoder]:
+    def register(encode: _Encoder) -> _Encoder:
         _KINDS.update(dict.fromkeys(roots, _Kind(encode, unless, clamps, any_type)))
+        return encode
 
     return register
 
@@ -260,7 +262,7 @@ def convolution(node: Node, weight: Value, depthwise: bool = True) -> tuple[str,
         filter = _arranged(
             weight,
             (outputs, *window, inputs),
-            lambda w: w.unflatten(0, (groups, -1)).permute(0, 2, 3, 4, 1).flatten(0, 1),
+            lambda w: torch.unflatten(w, 0, (groups, -1)).permute(0, 2, 3, 4, 1).flatten(0, 1),
         )
     elif depthwise and groups > 1 and inputs == 1:
         kind, filter = "DepthwiseConv2d", _arranged(weight, (1, *window, outputs), lambda w: w.permute(1, 2, 3, 0))

@@ -13,6 +13,7 @@ from ptec.ir import Node, Value
 from ptec.ops import Builder
 from ptec.ops.quantized import DECODE, ROUND, Grid, Stored, split_into_blocks, stored
 from ptec.passes import Rules
+from ptec.shapes import upper
 
 RULES = Rules()  # For the layers whose result is float.
 _BLOCK = 32  # XNNPACK's groups are multiples of this.
@@ -101,6 +102,13 @@ def _before_rounding(b: Builder, x: Value, by_rows: bool) -> Value | None:
 
 
 @RULES.on(ops.LINEAR)
+def vector_as_row(b: Builder, node: Node) -> Value | None:
+    """On Arm, XNNPACK counts the rows to quantize along the axis before the last."""
+    x, weight, *bias = node.inputs
+    return b.squeeze(b.linear(b.unsqueeze(x, 0), weight, *bias), 0) if x.rank == 1 and stored(weight) else None
+
+
+@RULES.on(ops.LINEAR)
 def add_varying_bias_afterwards(b: Builder, node: Node) -> Value | None:
     x, weight, *bias = node.inputs
     return b.add(b.linear(x, weight), bias[0]) if bias and stored(weight) and not bias[0].is_constant else None
@@ -130,11 +138,11 @@ def float_convolution(b: Builder, node: Node) -> Value | None:
     x, decoded, *bias = node.inputs
     if not (weight := stored(decoded)) or nodes.refusal(node):
         return None
-    split, spread = split_into_blocks(weight.codes.shape, weight.scales.shape)
+    split, spread = (list(map(upper, shape)) for shape in split_into_blocks(weight.codes.shape, weight.scales.shape))
 
     def decode(codes: torch.Tensor, scales: torch.Tensor, *zeros: torch.Tensor) -> torch.Tensor:
-        blocks = codes.float().reshape(split) - sum(part.reshape(spread) for part in zeros)  # type: ignore[arg-type]
-        return (blocks * scales.reshape(spread)).reshape(codes.shape)  # type: ignore[arg-type]
+        blocks = codes.float().reshape(split) - (zeros[0].reshape(spread) if zeros else 0)
+        return (blocks * scales.reshape(spread)).reshape(codes.shape)
 
     _warn("convolution", "stored as float32")
     return b.build(node.op, x, b.derive(decoded.type, decode, *weight.parts), *bias, **node.attrs)

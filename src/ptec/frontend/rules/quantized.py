@@ -38,11 +38,11 @@ def _encoded(b: Importer, x: Value, counts: Shape, scales: Value, zeros: Value |
     x = b.cast(x, DType.float32)
     if not all(part.is_constant for part in (x, *parameters)):
         return b.build(ENCODE, x, *parameters, lo=lo, hi=hi, dtype=dtype)
-    split, spread = split_into_blocks(x.shape, counts)
+    split, spread = (list(map(shapes.upper, shape)) for shape in split_into_blocks(x.shape, counts))
 
     def encode(tensor: torch.Tensor, scale: torch.Tensor, *zero: torch.Tensor) -> torch.Tensor:
-        codes = (tensor.reshape(split) * (1.0 / scale.reshape(spread))).round_()  # type: ignore[arg-type]
-        codes = codes.add_(zero[0].reshape(spread)) if zero else codes  # type: ignore[arg-type]
+        codes = (tensor.reshape(split) * (1.0 / scale.reshape(spread))).round_()
+        codes = codes.add_(zero[0].reshape(spread)) if zero else codes
         return codes.clamp_(lo, hi).to(to_torch(dtype)).reshape(tensor.shape)
 
     return b.derive(x.type._replace(dtype=dtype), encode, x, *parameters)
@@ -203,3 +203,26 @@ def choose_for_blocks(
         raise UnsupportedError(f"activations cannot be quantized as {mapping}; use ASYMMETRIC")
     scheme = Scheme(*_code_range(dtype, lo, hi), eps or _FLOAT32.smallest_normal, mapping == "SYMMETRIC")
     return _chosen(b, x, _by_block(x, block), scheme)
+
+
+@rule("_int_mm", exact=True)
+def integer_product(b: Importer, left: Value, weight: Value) -> Value:
+    """`Int8Tensor` multiplies codes by codes, and scales the sums afterwards.
+
+    Since `code = number / scale + zero`, those sums follow from a dynamically quantized layer's, which is fast.
+    """
+    codes, offset = _source(left), 0
+    if (shift := codes.made_by(ops.ADD)) and _number(shift.inputs[1]) == 128 and left.dtype is DType.uint8:
+        codes, offset = _source(shift.inputs[0]), 128
+    encode = codes.made_by(ENCODE)
+    x = None
+    if encode and len(encode.inputs) == 3 and codes.dtype is DType.int8 and (offset or left.dtype is DType.int8):
+        _, scales, zeros = encode.inputs
+        x = _rounded(b, codes, scales.shape, scales, zeros)
+    if not x or x.shape[-1] != left.shape[1] or not weight.is_constant:
+        return b.matmul(b.cast(left, DType.int32), b.cast(weight, DType.int32))
+    ones = b.constant(torch.ones(1, 1, dtype=torch.float32))
+    layer = b.linear(x, b.build(DECODE, b.transpose(weight, 0, 1), ones, bits=8))
+    totals = b.constant(weight.weight.tensor().sum(0).float())
+    sums = b.add(b.div(layer, scales), b.mul(b.add(zeros, offset), totals))
+    return b.respell(b.elementwise("round", sums), (left.shape[0], weight.shape[1]))
