@@ -43,7 +43,7 @@ def check(
     trust_remote_code: options.TrustRemoteCode = False,
     weights: options.Weights = None,
 ) -> None:
-    """Compare a file with its source, at the smallest, a middle and the largest shapes."""
+    """Compare a file with its source, from small shapes to large."""
     bounds = options.parse_bounds(bound)
     reader.read(file)  # A bad file is refused before the slow imports.
     with progress(f"Loading {source}") as show:

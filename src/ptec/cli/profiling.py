@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
-from os.path import commonprefix
+from itertools import takewhile
 
 from ptec.pte.model import DelegateCall, KernelCall, Method, Tensor
 from ptec.pte.notes import Origin
@@ -55,6 +55,11 @@ def recompiled_origins(session: Session, method: Method, source: str) -> dict[in
     return {}
 
 
+def _common_parent(modules: list[str]) -> str:
+    levels = zip(*(module.split(".") for module in modules), strict=False)
+    return ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+
+
 def _shares(timing: Timing, origin: Origin | None) -> Iterator[tuple[str, int]]:
     """In a delegate, a product or convolution stands for itself and for the lighter operators that follow it."""
     if origin is None:
@@ -62,7 +67,7 @@ def _shares(timing: Timing, origin: Origin | None) -> Iterator[tuple[str, int]]:
         return
     modules = [product.module for product in origin.products] or [origin.module]
     if sum(bool(_PRODUCT.search(name)) for name, _ in timing.steps) != len(origin.products):
-        yield ".".join(commonprefix([module.split(".") for module in modules])), timing.time
+        yield _common_parent(modules), timing.time
         return
     seen = 0
     for name, time in timing.steps:

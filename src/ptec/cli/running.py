@@ -29,7 +29,7 @@ def run(
     ] = None,
     method: Annotated[str | None, Option(metavar="NAME", help="The method to call, if not forward.")] = None,
     weights: options.Weights = None,
-    seed: Annotated[int | None, Option(metavar="N", min=0, max=2**63 - 1, help="For random inputs and text.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", min=0, max=2**32 - 1, help="For random inputs and text.")] = None,
     profile: Annotated[bool, Option("--profile", help="Show where the time goes.")] = False,
     source: Annotated[
         str | None, Option("--source", metavar="SOURCE", help="With --profile: the model, to give time by module.")
@@ -40,7 +40,7 @@ def run(
     temperature: Annotated[float, Option(metavar="T", min=0, help="With --prompt: 0 takes the likeliest.")] = 0.0,
     tokenizer: Annotated[Path | None, Option(metavar="FILE", help="With --prompt: if not beside the file.")] = None,
 ) -> None:
-    """Run a file on the ExecuTorch runtime, with random or given inputs."""
+    """Run a file, with random or given inputs."""
     text_options = {"chat": chat, "max_new_tokens": max_new_tokens, "temperature": temperature, "tokenizer": tokenizer}
     if prompt is None:
         _refuse(text_options, "needs --prompt")

@@ -70,4 +70,5 @@ def quietly(failure: str) -> Iterator[None]:
         kind = GuardError if _GUARD.search(text) else RunError
         raise kind(f"{failure}: {cause(text) or str(error).partition(chr(10))[0].rstrip('.')}.") from error
     finally:
-        log.truncate(0)
+        log.seek(0)
+        log.truncate()
