@@ -28,6 +28,8 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run
+	$(BIN)/python -m benchmarks.quantized
+	$(BIN)/python -m benchmarks.language
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.fuzz 2000
@@ -41,6 +43,7 @@ $(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)
 # Only torchaudio's pure-Python models are used, so it must have no say in which torch is installed.
 $(VENV)/.dev: $(VENV)/.runtime
 	$(INSTALL) --editable ".[runtime,hf,dev]"
+	$(INSTALL) --editable ".[arm]" || echo "Arm's tools are not to be had here, so their tests will be skipped."
 	$(INSTALL) --no-deps torchaudio==2.11.0
 	touch $@
 

@@ -38,7 +38,8 @@ def main():
             print(f"Seed {current.value} killed the process.", flush=True)
         print(f"Through seed {current.value}: {matched.value} match eager, {failed.value} do not", flush=True)
         if matched.value + failed.value >= options.count:
-            return int(failed.value > 0)
+            break
+    return int(failed.value > 0)
 
 
 if __name__ == "__main__":

@@ -157,9 +157,10 @@ def control_flow(c):
     pair = f"{x}.clone(memory_format=torch.contiguous_format), {y}.clone(memory_format=torch.contiguous_format)"
     nested = f"torch.cond(i > 0, lambda a, b: {body('a', 'b')}, lambda a, b: {body('b', 'a')}, (a, b))"
     count = c.pick(("2", "0", f"({c.tensor()} > 0.37).sum() % 3"))
+    carried = f"(i + 1, {c.pick((body('a', 'b'), nested))}, {body('b', 'a')})"
+    loop = f"torch.while_loop(lambda i, a, b: i < {count}, lambda i, a, b: {carried}, (torch.tensor(0), {pair}))"
     return c.pick((
         f"torch.cond({predicate}, lambda a, b: {body('a', 'b')}, lambda a, b: {body('b', 'a')}, ({pair}))",
-        f"torch.while_loop(lambda i, a, b: i < {count}, lambda i, a, b: (i + 1, {c.pick((body('a', 'b'), nested))}, "
-        f"{body('b', 'a')}), (torch.tensor(0), {pair}))[{c.pick((1, 2))}]",
+        f"{loop}[{c.pick((1, 2))}]",
         f"scan(lambda s, r: ((s + r).tanh().contiguous(), s * r), torch.zeros({x}.shape[1:]), {x})[{c.pick((0, 1))}]",
     ))  # fmt: skip

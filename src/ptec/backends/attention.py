@@ -11,8 +11,8 @@ from ptec.shapes import Dim, ceil_div, less, upper
 
 RULES = Rules()
 _CACHED_BYTES = 1 << 20  # Scores up to about this size stay in a core's own cache between the three steps.
-_BLOCKED_BYTES = 1 << 22  # One head with more goes by blocks of queries.
-_LEAST_QUERIES = 128  # In a block, since each block packs the keys again.
+_BLOCKED_BYTES = 1 << 24  # One head with more goes by blocks of queries.
+_LEAST_QUERIES = 256  # In a block, since each block packs the keys again.
 
 
 def _product(b: Builder, q: Value, k: Value, v: Value, bias: Value | None) -> Value:

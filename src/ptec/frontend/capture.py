@@ -8,7 +8,7 @@ import traceback
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from pathlib import Path, PurePath
 from types import FrameType
 from typing import Any
@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.proxy import TracerBase
 
 from ptec import files
 from ptec.errors import BadFileError, ExportError, PtecWarning, ShapeError
@@ -71,6 +72,17 @@ def _watching_sizes(lines: dict[str, str]) -> Iterator[None]:
 
     with mock.patch.object(ShapeEnv, "_log_guard", log_guard):
         yield
+
+
+def _whole_stacks() -> AbstractContextManager[Any]:
+    """Export records only the frames of functions named `forward`, which hides the line in any helper."""
+    original = TracerBase._filter_traceback_frames
+
+    def keep_all(tracer: TracerBase, frames: traceback.StackSummary) -> traceback.StackSummary:
+        tracer._record_forward_stack_traces_only = False
+        return original(tracer, frames)
+
+    return mock.patch.object(TracerBase, "_filter_traceback_frames", keep_all)
 
 
 def _is_about_dims(error: Exception) -> bool:
@@ -134,9 +146,7 @@ def export(
     _warn_if_training(model)
     size_lines: dict[str, str] = {}
     errors: list[Exception] = []
-    with ExitStack() as stack:
-        for context in (whole_recurrent_layers(), _watching_sizes(size_lines), _quiet(), _unchanged(model)):
-            stack.enter_context(context)
+    with whole_recurrent_layers(), _watching_sizes(size_lines), _whole_stacks(), _quiet(), _unchanged(model):
         # Strict mode follows more code that depends on data, but is slower and rejects more Python.
         for strict in (False, True):
             try:

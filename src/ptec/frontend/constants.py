@@ -11,7 +11,8 @@ from ptec.ops import Weight
 
 
 def constant_method(name: str, constant: Any) -> Function:
-    function, results = Function(name), []
+    function = Function(name)
+    results: list[Value] = []
     for leaf in pytree.tree_leaves(constant):
         if isinstance(leaf, torch.Tensor):
             weight = Weight.of(leaf.detach().clone())

@@ -25,7 +25,7 @@ class _Axis(NamedTuple):
 
 
 def _given_ranges(bounds: Bounds, tensors: Mapping[str, torch.Tensor]) -> dict[tuple[str, int], tuple[Any, int]]:
-    given = {}
+    given: dict[tuple[str, int], tuple[int | None, int]] = {}
     for name, axes in bounds.items():
         if name not in tensors:
             raise ShapeError(f"`bounds` names the input {name!r}, but the tensor inputs are {', '.join(tensors)}.")
@@ -74,9 +74,9 @@ def _symbol_range(axes: list[_Axis], symbols: Symbols, given: dict[tuple[str, in
     return lo, hi
 
 
-def _dim_name(tensor: torch.Tensor, symbol: sympy.Symbol) -> str | None:
+def _dim_name(tensor: Any, symbol: sympy.Symbol) -> str | None:
     """What the user called the Dim. A saved program no longer knows."""
-    env = next(size for size in tensor.shape if isinstance(size, torch.SymInt)).node.shape_env
+    env = tensor.fake_mode.shape_env
     names = (
         env.source_name_to_debug_name.get(source.name, source.name) for source in env.var_to_sources.get(symbol, ())
     )

@@ -54,8 +54,9 @@ def _carry(b: Builder, results: Sequence[Any], carried: Sequence[Value]) -> list
 
 
 def _cond(walker: Walker, predicate: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operands: Any) -> Any:
-    b, values, given = walker.b, _values(operands), []
-    condition = b.item(b.cast(predicate.read(), DType.bool)) if isinstance(predicate, Variable) else predicate
+    b, values = walker.b, _values(operands)
+    given: list[Any] = []
+    condition: Any = b.item(b.cast(predicate.read(), DType.bool)) if isinstance(predicate, Variable) else predicate
 
     def side(graph: fx.GraphModule) -> list[Value]:
         given[:] = _run(walker, graph, values)

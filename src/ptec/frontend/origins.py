@@ -1,5 +1,6 @@
 """Which module and line of the user's model a traced node comes from."""
 
+import os
 import re
 from functools import lru_cache
 from pathlib import PurePath
@@ -9,11 +10,15 @@ import torch
 from ptec.pte.notes import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)[^\n]*(?:\n    ([^\n]*))?')
-_LIBRARY = re.compile(r"[/\\](torch|ptec)[/\\](?!tests)|^<")
+# A saved program may come from a machine where torch lies elsewhere.
+_LIBRARY = re.compile(r"-packages[/\\]torch[/\\]|^<")
+_LIBRARY_FOLDERS = tuple(
+    f"{folder}{os.sep}" for folder in (PurePath(torch.__file__).parent, PurePath(__file__).parents[1])
+)
 
 
 def is_users(filename: str) -> bool:
-    return not _LIBRARY.search(filename)
+    return not (_LIBRARY.search(filename) or filename.startswith(_LIBRARY_FOLDERS))
 
 
 @lru_cache(maxsize=4096)

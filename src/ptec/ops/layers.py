@@ -28,7 +28,11 @@ def _reduction(name: str) -> Op:
 SUM, MEAN, AMAX, AMIN, ANY = REDUCTIONS = tuple(map(_reduction, ("sum", "mean", "amax", "amin", "any")))
 SOFTMAX = Op("softmax", same_type, lambda x, *, axis: x.softmax(axis))
 # Over the last axis, with a scale and a shift.
-LAYER_NORM = Op("layer_norm", same_type, lambda x, *affine, eps: functional.layer_norm(x, x.shape[-1:], *affine, eps))
+LAYER_NORM = Op(
+    "layer_norm",
+    same_type,
+    lambda x, scale=None, shift=None, *, eps: torch.layer_norm(x, x.shape[-1:], scale, shift, eps),
+)
 
 
 def _matmul_type(a: Value, b: Value, *, transpose_b: bool) -> TensorType:

@@ -29,7 +29,8 @@ def _reaches_product(x: Value, depth: int) -> bool:
 
 def _peel(b: Builder, scores: Value) -> tuple[Node, float, list[Value]] | None:
     """The product, scale and biases such that `scores` is product * scale + sum(biases)."""
-    scale, biases = 1.0, []
+    scale = 1.0
+    biases: list[Value] = []
     while _reaches_product(scores, _LONGEST) and (node := scores.node):
         if node.op is ops.MATMUL:
             return node, scale, biases

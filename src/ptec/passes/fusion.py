@@ -32,7 +32,7 @@ def _scaled_weight(b: Builder, layer: Node, scale: Value) -> Value:
     def compute(tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
         if layer.op is not ops.CONV_TRANSPOSE:
             return tensor * factors.view(-1, *[1] * (tensor.ndim - 1))
-        grouped = tensor.unflatten(0, (layer["groups"], -1))
+        grouped: torch.Tensor = tensor.unflatten(0, (layer["groups"], -1))
         return (grouped * factors.view(layer["groups"], 1, -1, *[1] * (tensor.ndim - 2))).flatten(0, 1)
 
     return b.derive(weight.type, compute, weight, scale)
@@ -107,10 +107,8 @@ def _ungrouped(x: Value) -> Value | None:
     merge = x.made_by(ops.RESHAPE)
     if not merge or (copies := merge.inputs[0]).rank != 5 or (source := unexpanded(copies)) is copies:
         return None
-    fits = (
-        source.shape == ops.with_dim(copies.shape, 2, 1)
-        and copies.shape[::3] + copies.shape[4:] == x.shape[::2] + x.shape[3:]
-    )
+    batch, heads, _, rows, width = copies.shape
+    fits = source.shape == (batch, heads, 1, rows, width) and x.shape == (batch, x.shape[1], rows, width)
     return source if fits else None
 
 

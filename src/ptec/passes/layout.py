@@ -69,9 +69,9 @@ def merge_slices(b: Builder, node: Node) -> Value | None:
     if (inner := x.made_by(ops.SLICE)) and inner["axis"] == axis:
         start = inner["start"] + node["start"] * inner["step"]
         return b.slice(inner.inputs[0], axis, start, node["length"], node["step"] * inner["step"])
-    if (inner := x.made_by(ops.WRITE_SLICE)) and inner.inputs[1].type == node.output.type:
-        if all(inner[name] == node[name] for name in ("axis", "start", "step")):
-            return inner.inputs[1]
+    write = x.made_by(ops.WRITE_SLICE)
+    if write and write.inputs[1].type == node.output.type and write.attrs.items() <= node.attrs.items():
+        return write.inputs[1]
     if x.op is ops.ARANGE and x.node and node["step"] == 1:
         return b.arange(node["length"], x.node["start"] + node["start"])
     return None
@@ -84,16 +84,15 @@ def slice_before_splitting(b: Builder, node: Node) -> Value | None:
     if not (inner := x.made_by(ops.RESHAPE)) or node["step"] != 1:
         return None
     [source] = inner.inputs
-    before, after = ([dim for dim in dims if dim != 1] for dims in (x.shape[:axis], x.shape[axis + 1 :]))
-    at = next(
-        (a for a in range(source.rank) if [d for d in source.shape[:a] if d != 1] == before and source.shape[a] != 1),
-        None,
-    )
-    if at is None or not isinstance(x.shape[axis], int) or not isinstance(source.shape[at], int) or not x.shape[axis]:
+    solid = [at for at, dim in enumerate(source.shape) if dim != 1]
+    before = [dim for dim in x.shape[:axis] if dim != 1]
+    if len(solid) <= len(before) or [source.shape[at] for at in solid[: len(before)]] != before:
         return None
-    stride, rest = divmod(source.shape[at], x.shape[axis])  # type: ignore[operator]
-    if rest or not stride or not after:
+    at = solid[len(before)]
+    whole, parts = source.shape[at], x.shape[axis]
+    if not isinstance(whole, int) or not isinstance(parts, int) or not 0 < parts <= whole or whole % parts:
         return None
+    stride = whole // parts
     return b.respell(b.slice(source, at, node["start"] * stride, node["length"] * stride), node.output.shape)
 
 
@@ -177,10 +176,8 @@ def sink_expand_past_elementwise(b: Builder, node: Node) -> Value | None:
 
 @CHAINS.on(ops.MATMUL)
 def broadcast_in_matmul(b: Builder, node: Node) -> Value | None:
-    sources = [s if (s := unexpanded(x)).shape[-2:] == x.shape[-2:] else x for x in node.inputs]
-    if sources == list(node.inputs):
-        return None
-    return b.expand(b.matmul(*sources, transpose_b=node["transpose_b"]), node.output.shape)
+    x, y = (source if (source := unexpanded(x)).shape[-2:] == x.shape[-2:] else x for x in node.inputs)
+    return None if (x, y) == node.inputs else b.expand(b.matmul(x, y, node["transpose_b"]), node.output.shape)
 
 
 @CHAINS.on(ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.ANY, ops.AMAX, ops.AMIN)

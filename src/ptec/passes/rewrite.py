@@ -77,9 +77,8 @@ def _rewrite_block(b: Builder, block: Block, rules: Rules) -> None:
         for region in node.regions:
             _rewrite_block(b, region, rules)
         previous = node.previous
-        if node.outputs and _is_unused(node):
-            results: Sequence[Value] | None = ()
-        elif (results := _replacement(b, node, rules)) is None:
+        results = () if node.outputs and _is_unused(node) else _replacement(b, node, rules)
+        if results is None:
             node = node.next
             continue
         for old, new in zip(node.outputs, results, strict=False):

@@ -6,7 +6,7 @@ from typing import BinaryIO, NamedTuple
 from ptec import flatbuffer
 from ptec.pte import schema
 from ptec.pte.model import Data, EValue, Executable, Tensor
-from ptec.pte.segments import Segments, aligned, with_header
+from ptec.pte.segments import Segments, with_header
 from ptec.pte.writer import tensor_layout
 
 
@@ -37,12 +37,12 @@ def split(executable: Executable) -> tuple[Executable, Weights]:
         kept = {*method.outputs}
         values = [value if index in kept else move_out(value) for index, value in enumerate(method.values)]
         methods.append(replace(method, values=values))
-    return Executable(methods), weights
+    return Executable(methods, alignment=executable.alignment), weights
 
 
-def write(weights: Weights, file: BinaryIO) -> None:
+def write(weights: Weights, file: BinaryIO, alignment: int = 1) -> None:
     """Write a `.ptd` file, holding one weight in memory at a time."""
-    segments = Segments()
+    segments = Segments(alignment)
     entries = [
         {"key": key, "segment_index": segments.add(data), "tensor_layout": tensor and tensor_layout(tensor)}
         for key, (data, tensor) in weights.items()
@@ -51,6 +51,7 @@ def write(weights: Weights, file: BinaryIO) -> None:
     contents = {"segments": segments.table(), "named_data": entries}
     body = flatbuffer.serialize(schema.FLAT_TENSOR, contents, schema.PTD_IDENTIFIER, reserve=header.size)
     start = schema.HEADER_OFFSET + header.size
-    fields = (schema.PTD_HEADER_MAGIC, header.size, start, len(body) - start, aligned(len(body)), segments.size)
-    file.write(with_header(body, header.pack(*fields)))
+    base = segments.aligned(len(body))
+    fields = (schema.PTD_HEADER_MAGIC, header.size, start, len(body) - start, base, segments.size)
+    file.write(with_header(body, header.pack(*fields), segments))
     segments.write(file)

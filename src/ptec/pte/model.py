@@ -130,3 +130,4 @@ class Executable:
     methods: list[Method]
     named_data: dict[str, Data] = field(default_factory=dict)  # What delegates look up by key.
     stored: Data | None = None  # The whole file, if this was read from one.
+    alignment: int = 1  # The least alignment of each piece of data in the file, beyond what the writer always gives.

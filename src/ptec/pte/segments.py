@@ -10,24 +10,24 @@ _OVERREAD = 16  # XNNPACK's kernels may read this far past a tensor.
 _CHUNK = 1 << 26  # One write may be cut short at 2 GB.
 
 
-def aligned(offset: int) -> int:
-    return offset + -offset % ALIGNMENT
-
-
 class Segments:
     """Places each distinct `Data` once, in the order of first use, and lists the segments that point at them."""
 
-    def __init__(self) -> None:
+    def __init__(self, alignment: int = 1) -> None:
         self.size = 0
+        self._alignment = max(alignment, ALIGNMENT)
         self._placed: dict[tuple[str, int], tuple[int, Data]] = {}
         self._segments: dict[tuple[int, int], int] = {}
+
+    def aligned(self, offset: int) -> int:
+        return offset + -offset % self._alignment
 
     def place(self, data: Data) -> int:
         """The offset of `data` from the start of the segments."""
         key = (data.digest, data.size)
         if key not in self._placed:
             self._placed[key] = (self.size, data)
-            self.size = aligned(self.size + data.size + _OVERREAD)
+            self.size = self.aligned(self.size + data.size + _OVERREAD)
         return self._placed[key][0]
 
     def span(self, offset: int, size: int) -> int:
@@ -44,7 +44,7 @@ class Segments:
     def write(self, file: BinaryIO) -> None:
         for _, data in self._placed.values():
             _write_data(data, file)
-            file.write(bytes(aligned(data.size + _OVERREAD) - data.size))
+            file.write(bytes(self.aligned(data.size + _OVERREAD) - data.size))
 
 
 def _write_data(data: Data, file: BinaryIO) -> None:
@@ -56,7 +56,7 @@ def _write_data(data: Data, file: BinaryIO) -> None:
     file.writelines(view[start : start + _CHUNK] for start in range(0, data.size, _CHUNK))
 
 
-def with_header(flatbuffer: bytes, header: bytes) -> bytes:
+def with_header(flatbuffer: bytes, header: bytes, segments: Segments) -> bytes:
     """Fill in the room left after the identifier, and pad to where the segments start."""
     filled = flatbuffer[:HEADER_OFFSET] + header + flatbuffer[HEADER_OFFSET + len(header) :]
-    return filled.ljust(aligned(len(filled)), b"\0")
+    return filled.ljust(segments.aligned(len(filled)), b"\0")

@@ -7,7 +7,7 @@ from ptec import flatbuffer
 from ptec.errors import UnsupportedError
 from ptec.pte import schema
 from ptec.pte.model import Data, Delegate, EValue, Executable, Instruction, KernelCall, Method, Tensor
-from ptec.pte.segments import Segments, aligned, with_header
+from ptec.pte.segments import Segments, with_header
 
 _VALUE_TAGS = {kind: tag for tag, kind in enumerate(schema.VALUES, 1)}
 _INSTRUCTION_TAGS = {kind: tag for tag, kind in enumerate(schema.INSTRUCTIONS, 1)}
@@ -56,7 +56,7 @@ class _Subsegments:
 class _Encoder:
     def __init__(self, executable: Executable) -> None:
         self._executable = executable
-        self.segments = Segments()
+        self.segments = Segments(executable.alignment)
         stored = [
             (tensor.data, tensor.allocation is not None)
             for method in executable.methods
@@ -84,8 +84,8 @@ class _Encoder:
         }
         header = schema.PTE_HEADER
         body = flatbuffer.serialize(schema.PROGRAM, program, schema.PTE_IDENTIFIER, reserve=header.size)
-        fields = (schema.PTE_HEADER_MAGIC, header.size, len(body), aligned(len(body)), self.segments.size)
-        return with_header(body, header.pack(*fields))
+        fields = (schema.PTE_HEADER_MAGIC, header.size, len(body), self.segments.aligned(len(body)), self.segments.size)
+        return with_header(body, header.pack(*fields), self.segments)
 
     def _method(self, method: Method) -> _Fields:
         operators: dict[str, int] = {}

@@ -20,6 +20,7 @@ _WIDEST_DOT = 4096
 _FEW_ROWS = 16
 _HEAVY_BYTES = 1 << 18
 _NARROW_ROW = 256
+_NO_HEIGHT = {"stride": 1, "dilation": 1, "pads": (0, 0), "extra": 0}
 
 
 def _rule(*roots: Op) -> Callable[[Callable[[Builder, Node], Value | None]], None]:
@@ -35,15 +36,13 @@ def channels_last(b: Builder, node: Node) -> Value | None:
     if node["channels_last"] or nodes.image_refusal(node):
         return None
     x, *parameters = node.inputs
-    x, attrs = b.permute(x, to_channels_last(x.rank)), node.attrs | {"channels_last": True}
+    x, attrs = b.permute(x, to_channels_last(x.rank)), {**node.attrs, "channels_last": True}
     if node.op is ops.CONV and _is_pointwise(node):
         result = b.linear(x, b.reshape(parameters[0], parameters[0].shape[:2]), *parameters[1:])
-    elif x.rank == 3:
-        height = {"stride": 1, "dilation": 1, "pads": (0, 0), "extra": 0}
-        attrs |= {name: (value, *attrs[name]) for name, value in height.items() if name in attrs}
-        result = b.squeeze(
-            b.build(node.op, b.unsqueeze(x, 1), b.unsqueeze(parameters[0], 2), *parameters[1:], **attrs), 1
-        )
+    elif x.rank == 3:  # As an image one pixel high.
+        attrs |= {name: (value, *node[name]) for name, value in _NO_HEIGHT.items() if name in attrs}
+        weight = b.unsqueeze(parameters[0], 2)
+        result = b.squeeze(b.build(node.op, b.unsqueeze(x, 1), weight, *parameters[1:], **attrs), 1)
     else:
         result = b.build(node.op, x, *parameters, **attrs)
     return b.permute(result, to_channels_first(x.rank))

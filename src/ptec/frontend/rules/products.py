@@ -55,24 +55,33 @@ def _bias_and_alive(b: Importer, mask: Value, dtype: DType) -> tuple[Value, Valu
     if mask.dtype is DType.bool:
         return b.mul(b.sub(1, b.cast(mask, dtype)), MASKED), b.cast(b.reduce(ops.ANY, mask, [-1]), dtype)
     mask = b.cast(mask, dtype)
-    alive = b.elementwise("ne", b.reduce(ops.AMAX, mask, [-1]), -math.inf)
+    row = b.pad(mask, [(0, 1)], -math.inf) if b.function.may_be_zero(mask.shape[-1]) else mask
+    alive = b.elementwise("ne", b.reduce(ops.AMAX, row, [-1]), -math.inf)
     floor = b.where(alive, b.scalar(-math.inf, dtype), 0)
     return b.elementwise("maximum", mask, floor), b.cast(alive, dtype)
+
+
+def _scaled(b: Importer, q: Value, scale: Any) -> tuple[Value, float]:
+    """The scale as a number. One that is known only at run time is applied to the queries."""
+    width = q.shape[-1]
+    if scale is None and isinstance(width, int):
+        return q, max(width, 1) ** -0.5
+    if scale is None:
+        return b.mul(q, b.elementwise("rsqrt", b.scalar(width, q.dtype))), 1.0
+    return (b.mul(q, scale), 1.0) if isinstance(scale, shapes.Expr) else (q, scale)
 
 
 @rule("scaled_dot_product_attention")
 def attention(
     b: Importer, q: Value, k: Value, v: Value, mask: Value | None, dropout: float, causal: bool, **options: Any
-) -> Any:
-    scale, width = options["scale"], q.shape[-1]
+) -> Value:
     if dropout:
         reason = "its dropout would be random on the device; call .eval(), or pass dropout_p=0.0"
         return b.build(UNAVAILABLE, type=b.result_types[0], operator="aten.scaled_dot_product_attention", reason=reason)
-    if isinstance(width if scale is None else scale, shapes.Expr):
-        q, scale = b.mul(q, b.elementwise("rsqrt", b.scalar(width, q.dtype)) if scale is None else scale), 1.0
-        options = options | {"scale": scale}
     if options["enable_gqa"] and q.rank == 3:
-        return b.squeeze(attention(b, *(b.with_rank(x, 4) for x in (q, k, v)), mask, dropout, causal, **options), 0)
+        q, k, v = (b.with_rank(x, 4) for x in (q, k, v))
+        return b.squeeze(attention(b, q, k, v, mask, dropout, causal, **options), 0)
+    q, scale = _scaled(b, q, options["scale"])
     batch = ops.broadcast_shape(*(x.shape[:-2] for x in ((q,) if options["enable_gqa"] else (q, k, v))))
     result_shape = (*batch, q.shape[-2], v.shape[-1])
     masks: tuple[Value, ...] = ()
@@ -85,4 +94,4 @@ def attention(
     if mask:
         masks = _bias_and_alive(b, _as_heads(b, mask, batch), q.dtype)
     q, k, v = (_as_heads(b, x, batch) for x in (b.expand(q, batch + q.shape[-2:]), k, v))
-    return b.reshape(b.attention(q, k, v, masks, max(width, 1) ** -0.5 if scale is None else scale), result_shape)
+    return b.reshape(b.attention(q, k, v, masks, scale), result_shape)

@@ -15,9 +15,9 @@ from ptec.shapes import Dim
 class _Weights(NamedTuple):
     input: Value
     hidden: Value
-    input_bias: Value | None
-    hidden_bias: Value | None
-    projection: Value | None
+    input_bias: Value | None = None
+    hidden_bias: Value | None = None
+    projection: Value | None = None
 
 
 # From the step's projected input, the projected hidden state, and the states, to the next states.
@@ -63,32 +63,36 @@ def _sweep(b: Importer, cell: _Cell, x: Value, states: list[Value], weights: _We
     return b.loop(steps, [b.empty((steps, *states[0].shape[1:]), x.dtype), *states], step)
 
 
+def _listed(state: Value | Sequence[Value]) -> Sequence[Value]:
+    return [state] if isinstance(state, Value) else state
+
+
+def _grouped(parameters: list[Any], count: int, has_biases: bool) -> list[_Weights]:
+    size = len(parameters) // count
+    groups = [parameters[at : at + size] for at in range(0, len(parameters), size)]
+    return [_Weights(*(group if has_biases else [*group[:2], None, None, *group[2:]])) for group in groups]
+
+
 def _layers(cell: _Cell, b: Importer, x: Value, state: Any, parameters: list[Value], *options: Any) -> list[Value]:
     has_biases, layer_count, dropout, training, bidirectional, batch_first = options
     x = b.transpose(x, 0, 1) if batch_first else x
-    first = [
-        b.conform(s, (s.shape[0], x.shape[1], s.shape[2])) for s in ([state] if isinstance(state, Value) else state)
-    ]
+    first = [b.conform(s, (s.shape[0], x.shape[1], s.shape[2])) for s in _listed(state)]
     directions = 1 + bidirectional
-    group = len(parameters) // (layer_count * directions)
+    weights = _grouped(parameters, layer_count * directions, has_biases)
     last = []
     for layer in range(layer_count):
         x = b.aten("dropout", x, dropout, True) if layer and training and dropout else x
         sweeps = []
         for index in range(layer * directions, (layer + 1) * directions):
-            own: list[Any] = parameters[index * group : (index + 1) * group]
-            weights = _Weights(*[*own[:2], *([] if has_biases else [None, None]), *own[2:], None][:5])
-            sweeps.append(
-                _sweep(b, cell, x, [b.slice(s, 0, index, 1) for s in first], weights, bool(index % directions))
-            )
+            states = [b.slice(s, 0, index, 1) for s in first]
+            sweeps.append(_sweep(b, cell, x, states, weights[index], back=bool(index % directions)))
         x = b.concat([sweep[0] for sweep in sweeps], -1)
         last += [sweep[1:] for sweep in sweeps]
     return [b.transpose(x, 0, 1) if batch_first else x, *(b.concat(states, 0) for states in zip(*last, strict=True))]
 
 
 def _one_step(cell: _Cell, b: Importer, x: Value, state: Any, *parameters: Any) -> Any:
-    states = [state] if isinstance(state, Value) else state
-    weights = _Weights(*[*parameters, None])
+    states, weights = _listed(state), _Weights(*parameters)
     from_hidden = b.linear(states[0], weights.hidden, weights.hidden_bias)
     results = cell(b, b.linear(x, weights.input, weights.input_bias), from_hidden, states)
     return results[0] if isinstance(state, Value) else results

@@ -1,0 +1,93 @@
+"""ptec beside stock ExecuTorch, ONNX Runtime and PyTorch eager. Prints the tables of the performance page."""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import chart, engines
+from benchmarks.engines import LABELS
+from benchmarks.measure import added_bytes, interleaved, isolated
+from benchmarks.models import CASES
+from ptec.pte import reader
+
+_COLUMNS = {
+    "lower": "Lowering, s",
+    "example 1": "Example, ms",
+    "largest 1": "Largest, ms",
+    "largest 2": "Largest, 2 threads, ms",
+    "memory": "Memory, MB",
+    "file": "File, MB",
+}
+
+
+def _latencies(name: str, paths: dict[str, Path], threads: int) -> dict[str, dict[str, float]]:
+    engines.use_threads(threads)
+    case = CASES[name]()
+    runners = {engine: engines.load(engine, path, case) for engine, path in paths.items()}
+    shapes = {"example": case.example} if threads == 1 and case.example is not case.largest else {}
+    results = {}
+    for shape, inputs in (shapes | {"largest": case.largest}).items():
+        static = {"stock"} if shape == "largest" and engines.is_recurrent(case) else set()
+        calls = {engine: partial(run, inputs) for engine, run in runners.items() if engine not in static}
+        with torch.no_grad():
+            results[f"{shape} {threads}"] = interleaved(calls, threads)
+    return results
+
+
+def _memory(name: str, engine: str, path: Path) -> dict[str, float]:
+    engines.use_threads(1)
+    case = CASES[name]()
+    if engine == "stock" and engines.is_recurrent(case):
+        return {}
+    for parameter in case.model.parameters():
+        parameter.sum()  # Weights that are mapped from a file would otherwise count as working memory.
+    run = engines.load(engine, path, case)
+    arenas = sum(reader.read(path).methods[0].arenas) if engine not in ("onnx", "eager") else 0
+    with torch.no_grad():
+        return {"memory": (arenas + added_bytes(partial(run, case.largest))) / 1e6}
+
+
+def measure(name: str, folder: Path) -> dict[str, dict[str, float]]:
+    chosen = [engine for engine in LABELS if engine != "stock-eager" or name == "minilm"]
+    paths = {engine: folder / f"{name}.{engine}{'' if engine == 'onnx' else '.pte'}" for engine in chosen}
+    figures: dict[str, dict[str, float]] = {}
+    for engine, path in paths.items():
+        record = folder / f"{name}.{engine}.json"
+        if engine == "ptec" or not record.exists():
+            record.write_text(json.dumps({} if engine == "eager" else isolated(engines.build, name, engine, path)))
+        figures[engine] = json.loads(record.read_text()) | isolated(_memory, name, engine, path)
+    for threads in (1, 2):
+        for column, medians in isolated(_latencies, name, paths, threads).items():
+            for engine, median in medians.items():
+                figures[engine][column] = median
+    return figures
+
+
+def _cell(value: float | None) -> str:
+    return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=f"any of {', '.join(CASES)} (default: all)")
+    parser.add_argument("--keep", type=Path, default=Path("build/bench"), help="keeps the other engines' files")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(CASES):
+        parser.error(f"there is no model {min(unknown)}")
+    options.keep.mkdir(parents=True, exist_ok=True)
+    print(f"| Model | Engine | {' | '.join(_COLUMNS.values())} |\n|---|---|{'--:|' * len(_COLUMNS)}")
+    figures = {}
+    for name in options.names or CASES:
+        figures[name] = measure(name, options.keep)
+        for engine, row in figures[name].items():
+            cells = [name if engine == "ptec" else "", LABELS[engine], *(_cell(row.get(key)) for key in _COLUMNS)]
+            print(f"| {' | '.join(cells)} |", flush=True)
+    (options.keep / "figures.json").write_text(json.dumps(figures))
+    chart.draw(figures, options.keep / "performance.png")
+
+
+if __name__ == "__main__":
+    main()

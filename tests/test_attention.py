@@ -1,0 +1,77 @@
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn.functional import scaled_dot_product_attention as attend
+
+import ptec
+from ptec import ops
+from ptec.backends import attention
+from tests.support import check, exported, instructions
+
+batch, queries, keys = Dim("batch", min=1, max=3), Dim("queries", min=1, max=6), Dim("keys", min=1, max=7)
+SIZES = ((2, 4, 5), (3, 6, 7), (1, 1, 1))
+DIMS = [{0: batch, 2: queries}, {0: batch, 2: keys}, {0: batch, 2: keys}]
+
+
+@pytest.fixture(params=["whole", "by groups", "by heads", "by blocks"], autouse=True)
+def way(request, monkeypatch):
+    """Small tensors are made to take the paths of large ones."""
+    head = 3 * 6 * 7 * 4
+    monkeypatch.setattr(attention, "_CACHED_BYTES", {"whole": 100 * head, "by groups": 2 * head}.get(request.param, 1))
+    if request.param == "by blocks":
+        monkeypatch.setattr(attention, "_BLOCKED_BYTES", head // 2)
+        monkeypatch.setattr(attention, "_LEAST_QUERIES", 2)
+    torch.manual_seed(0)
+
+
+def operands(b, rows, columns, key_heads=4):
+    return torch.randn(b, 4, rows, 3), torch.randn(b, key_heads, columns, 3), torch.randn(b, key_heads, columns, 2)
+
+
+def test_causal_with_grouped_queries():
+    calls = [operands(*size, key_heads=2) for size in SIZES]
+    program = check(lambda *qkv: attend(*qkv, is_causal=True, enable_gqa=True), *calls, dims=DIMS).program
+    assert "aten::bmm.out" in instructions(program)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_fully_masked_row_gives_zeros(additive):
+    def mask(b, rows, columns):
+        visible = torch.rand(b, 4 if additive else 1, rows, columns) > 0.4
+        visible[0, :, 0] = False
+        return torch.where(visible, torch.randn(visible.shape), -torch.inf) if additive else visible
+
+    calls = [(*operands(*size), mask(*size)) for size in SIZES]
+    check(attend, *calls, dims=[*DIMS, {0: batch, 2: queries, 3: keys}])
+
+
+def test_written_out_attention_with_repeated_keys_is_recognized():
+    def model(q, k, v, hidden):
+        k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+        return (q @ k.mT / 3**0.5).masked_fill(hidden, -1e9).softmax(-1) @ v
+
+    calls = [(*operands(*size, key_heads=2), torch.rand(size[0], 1, 1, size[2]) > 0.7) for size in SIZES]
+    calls[0][3][0] = True
+    dims = [*DIMS, {0: batch, 3: keys}]
+    program = check(model, *calls, dims=dims, backends=["xnnpack"]).program
+    assert not {"aten::bmm.out", "aten::expand_copy.out"} & set(instructions(program))
+    seen = set()
+    ptec.compile(exported(model, calls[0], dims), _observer=lambda _, f: seen.update(n.op for n in f.body.walk()))
+    assert ops.ATTENTION in seen
+
+
+def test_layers_share_their_mask():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.TransformerEncoderLayer(8, 4, 16, batch_first=True) for _ in range(2))
+
+        def forward(self, x, padding):
+            for layer in self.layers:
+                x = layer(x, src_key_padding_mask=padding)
+            return x
+
+    calls = [(torch.randn(b, n, 8), torch.arange(n).repeat(b, 1) > 2) for b, _, n in SIZES]
+    program = check(Encoder().eval(), *calls, dims=[{0: batch, 1: keys}] * 2, backends=["xnnpack"]).program
+    assert instructions(program).count("aten::amax.out") == 1
