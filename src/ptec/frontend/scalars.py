@@ -1,13 +1,15 @@
 """Python's operators on sizes and other scalars, by the names they have in a traced graph."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from ptec import shapes
+from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
 from ptec.frontend.symbolic import power
+from ptec.ops import Builder
 from ptec.shapes import Expr, apply
 
 
@@ -16,7 +18,7 @@ def _logical(on_conditions: Callable[..., Any], on_integers: Callable[..., Any])
         if shapes.kind_of(a) is bool and shapes.kind_of(b) is bool:
             return on_conditions(a, b)
         if isinstance(a, Expr) or isinstance(b, Expr):
-            raise UnsupportedError("the runtime has no bitwise operations on scalars; make them tensors first")
+            raise UnsupportedError("the runtime has no bitwise operations on scalars")
         return on_integers(a, b)
 
     return run
@@ -48,3 +50,28 @@ SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sym_ite": shapes.select,
     "sym_sum": lambda *terms: sum(terms[0] if isinstance(terms[0], list | tuple) else terms),
 }
+
+_OF_FLOATS = ("sqrt", "log2", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")
+# The operations on tensors that stand in where the runtime has none on scalars.
+_ON_TENSORS = {
+    **{f"{prefix}sym_{name}": name for name in _OF_FLOATS for prefix in ("", "_")},
+    **{name: f"bitwise_{name.rstrip('_')}" for name in ("and_", "or_", "xor")},
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+    "pow": "pow",
+}
+
+
+def call_scalar(b: Builder, name: str, operands: Sequence[Any]) -> Any:
+    try:
+        if name in SCALAR_FUNCTIONS:
+            return SCALAR_FUNCTIONS[name](*operands)
+    except UnsupportedError:
+        if name not in _ON_TENSORS:
+            raise
+    if name not in _ON_TENSORS:
+        raise UnsupportedError("the runtime has nothing like it")
+    kinds = set(map(shapes.kind_of, operands))
+    is_float = _ON_TENSORS[name] in _OF_FLOATS or float in kinds
+    dtype = DType.float64 if is_float else DType.bool if kinds == {bool} else DType.int64
+    return b.item(b.elementwise(_ON_TENSORS[name], *(b.scalar(x, dtype) for x in operands)))

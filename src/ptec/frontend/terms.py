@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 from ptec.dtypes import DType
@@ -68,6 +69,7 @@ def formula(*names: str, tensors: int = 1, precise: bool = False) -> Callable[[C
     """
 
     def register(function: Callable[..., Term]) -> Callable[..., Term]:
+        @wraps(function)
         def lower(b: Importer, *args: Any, **kwargs: Any) -> Value:
             terms = [Term(b, b.scalar(x, DType.float64 if precise else b.dtype)) for x in args[:tensors]]
             return function(*terms, *args[tensors:], **kwargs).value

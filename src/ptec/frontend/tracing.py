@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
@@ -69,16 +70,25 @@ def _hints(sizes: list[Expr]) -> dict[Expr, int]:
     return max(options, key=lambda hints: sum(hint >= 2 for hint in hints.values()))
 
 
+def _is_at_least_two(guard: Any) -> bool:
+    """PyTorch asks this of a number of elements to choose strides, which mean nothing here."""
+    return bool(isinstance(guard, sympy.GreaterThan) and guard.rhs == 2)
+
+
 @contextmanager
 def _examples(arguments: Arguments, symbols: Symbols) -> Iterator[list[Any]]:
     """Fake operands, in a shape environment of their own. Whatever is assumed of their sizes must hold for all."""
     operands = variables(arguments)
     dims = [dim for x in operands for dim in (x.shape if isinstance(x, Value) else (x,)) if isinstance(dim, Expr)]
-    if any(dim.kind is not int for dim in dims):
-        raise UnsupportedError("one of its scalar arguments is known only at run time")
+    if any(dim.kind is bool for dim in dims):
+        raise UnsupportedError("one of its flags is known only at run time")
     env = ShapeEnv(duck_shape=False)
     sizes: dict[Any, Any] = {}
-    for dim, value in _hints(list(dict.fromkeys(dims))).items():
+    for dim in dict.fromkeys(dim for dim in dims if dim.kind is float):
+        with env.ignore_fresh_unbacked_symbols():
+            sizes[dim] = env.create_unbacked_symfloat()
+        symbols.known[sizes[dim].node.expr] = dim
+    for dim, value in _hints(list(dict.fromkeys(dim for dim in dims if dim.kind is int))).items():
         source, hint = ConstantSource(f"size{len(sizes)}"), max(value, 2) if dim.lo >= 0 else value
         create = env.create_symbol if dim.lo >= 0 else env.create_unspecified_symbol
         symbol = create(hint, source, dynamic_dim=DimDynamic.DYNAMIC)
@@ -91,7 +101,7 @@ def _examples(arguments: Arguments, symbols: Symbols) -> Iterator[list[Any]]:
             for x in operands
         ]
     for guard in env.guards:
-        if not holds_from_two(condition := symbols.convert(guard.expr)):
+        if not holds_from_two(condition := symbols.convert(guard.expr)) and not _is_at_least_two(guard.expr):
             raise UnsupportedError(
                 f"PyTorch can break it down only where {'its sizes are fixed' if condition is False else condition}"
             )

@@ -1,20 +1,34 @@
 """The runtime that a file is compiled for: a release, and perhaps a selective build of it."""
 
+import os
 from collections.abc import Iterable
 
 from ptec.errors import PtecError
 from ptec.target.kernel import Kernel
+from ptec.target.names import qualified
+from ptec.target.selective import parse_operators, read_operators
 from ptec.target.table import RELEASES, find, rows
+
+Operators = Iterable[str] | os.PathLike[str]
+
+
+def _selection(operators: Operators | None) -> frozenset[str] | None:
+    """From names, the text of a list, or the path of one."""
+    if operators is None:
+        return None
+    if isinstance(operators, os.PathLike):
+        return read_operators(operators)
+    return parse_operators(operators) if isinstance(operators, str) else frozenset(map(qualified, map(str, operators)))
 
 
 class Target:
     """The kernels of a release, or only those of them in `operators`. Primitives are always there."""
 
-    def __init__(self, release: str = RELEASES[0], operators: Iterable[str] | None = None) -> None:
+    def __init__(self, release: str = RELEASES[0], operators: Operators | None = None) -> None:
         self.release = ".".join(str(release).split(".")[:2])
         if self.release not in RELEASES:
             raise PtecError(f"Unknown ExecuTorch release {release!r}. Choose one of {', '.join(RELEASES)}.")
-        self.operators = None if operators is None else frozenset(operators)
+        self.operators = _selection(operators)
         reached = RELEASES[: RELEASES.index(self.release) + 1]
         self._rows = {
             name: row
@@ -36,6 +50,11 @@ class Target:
 
     def kernel(self, name: str) -> Kernel | None:
         return find(name) if name in self._rows else None
+
+    def absence(self, operator: str) -> str:
+        """Why there is no kernel for a functional overload."""
+        left_out = [name for name, row in rows().items() if row.functional == operator and not self.selects(name)]
+        return f"the target has no kernel {left_out[0]}" if left_out else "the runtime has no kernel for it"
 
     def for_functional(self, operator: str) -> Kernel | None:
         """The portable kernel that computes a functional overload, such as "aten::add.Tensor" or "aten::topk"."""

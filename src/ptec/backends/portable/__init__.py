@@ -2,7 +2,7 @@
 
 from ptec import ops
 from ptec.backends import attention
-from ptec.backends.portable import elementwise, layers, quantized
+from ptec.backends.portable import corrections, elementwise, layers, quantized
 from ptec.errors import UnsupportedError
 from ptec.ir import Function, Node, Trait, Value
 from ptec.ops import Builder
@@ -22,7 +22,7 @@ _MOVEMENTS = (ops.PAD, ops.TAKE, ops.EXPAND, ops.PERMUTE)
 _LAYERS = (ops.SOFTMAX, ops.LAYER_NORM, ops.LINEAR, ops.MATMUL, *ops.REDUCTIONS)
 _IMAGES = (ops.CONV, ops.CONV_TRANSPOSE, ops.MAX_POOL, ops.AVG_POOL, ops.RESIZE_BILINEAR)
 _EMPTIES = Rules([(root, _skip_empty) for root in (Trait.ELEMENTWISE, *_MOVEMENTS, *_LAYERS, *_IMAGES)])
-_RULES = _EMPTIES + elementwise.RULES + layers.RULES
+_RULES = _EMPTIES + corrections.RULES + elementwise.RULES + layers.RULES
 
 
 def prepare(function: Function, target: Target) -> None:

@@ -1,6 +1,5 @@
 """Kernels for the operations on each element, and for those that create and move elements."""
 
-import math
 from typing import Any
 
 from ptec import ops, shapes
@@ -33,29 +32,6 @@ RULES.on(ops.SILU)(expansions.silu)
 @RULES.on(ops.HARDSWISH)
 def hardswish(b: Builder, node: Node) -> Value:
     return b.div(b.mul(node.inputs[0], b.clamp(b.add(node.inputs[0], 3), 0, 6)), 6)
-
-
-@RULES.on(BY_NAME["remainder"])
-def remainder(b: Builder, node: Node) -> Value | None:
-    """The kernel is right for float32 only: for integers it takes the dividend's sign."""
-    x, y = node.inputs
-    if x.dtype in INTEGERS:
-        return b.sub(x, b.mul(b.elementwise("floor_divide", x, y), y))
-    if x.dtype is DType.float64:
-        rest = b.elementwise("fmod", x, y)
-        opposite = b.elementwise("ne", b.elementwise("lt", rest, 0), b.elementwise("lt", y, 0))
-        return b.where(b.elementwise(ops.AND, opposite, b.elementwise("ne", rest, 0)), b.add(rest, y), rest)
-    return None
-
-
-@RULES.on(ops.DIV)
-def divide_by_one_element(b: Builder, node: Node) -> Value | None:
-    """The optimized `div.out` would multiply by the reciprocal, and then 41 / 41 is less than 1."""
-    x, y = node.inputs
-    is_exact = y.is_constant and y.numel == 1 and abs(math.frexp(y.weight.scalar)[0]) == 0.5
-    if y.numel != 1 or is_exact or not b.target.kernel("aten::div.out_mode"):
-        return None
-    return call(b, "div.out_mode", x, y, None, type=node.output.type)
 
 
 @RULES.on(ops.CLAMP)
@@ -105,6 +81,12 @@ def permute(b: Builder, node: Node) -> Value:
 
 @RULES.on(ops.PAD)
 def pad(b: Builder, node: Node) -> Value:
+    [x], pads = node.inputs, node["pads"]
+    axis = next(at for at, pair in enumerate(pads) if pair != (0, 0))
+    if any(shapes.lower(dim) < 1 for dim in node.output.shape[axis + 1 :]):  # The kernel fails on empty rows.
+        x = b.pad(x, pads[axis + 1 :], node["value"])
+        before, after = (b.full(ops.with_dim(x.shape, axis, amount), node["value"], x.dtype) for amount in pads[axis])
+        return b.concat([before, x, after], axis)
     return call(
         b, "constant_pad_nd.out", *node.inputs, last_axis_first(node["pads"]), node["value"], type=node.output.type
     )

@@ -1,7 +1,7 @@
 """Flips, rolls, diagonals, triangles, repeats, and views of raw storage."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -68,6 +68,15 @@ def diagonal_scatter(b: Importer, x: Value, update: Value, offset: int, first: i
     places = _diagonal_places(b, rows, columns, offset)
     written = b.put(b.reshape(planes, (*batch, rows * columns)), -1, places, b.cast(update, x.dtype))
     return b.permute(b.reshape(written, planes.shape), inverse(order))
+
+
+@rule("fill_diagonal_", exact=True)
+def fill_diagonal(b: Importer, x: Value, value: Any, wrap: bool) -> Value:
+    rows, *others = (positions(b, x, axis) for axis in range(x.rank))
+    if wrap and x.rank == 2:
+        rows = b.elementwise("remainder", rows, x.shape[1] + 1)
+    is_diagonal = reduce(partial(b.elementwise, ops.AND), (b.elementwise("eq", rows, other) for other in others))
+    return b.where(is_diagonal, value, x)
 
 
 def triangle(b: Builder, x: Value, offset: Dim, upper: bool) -> Value:

@@ -22,10 +22,12 @@ def finite(x: Term) -> Term:
 
 
 def _log1p_exp(x: Term) -> Term:
-    """For x <= 0. XNNPACK has no log1p, so the error of rounding 1 + exp(x) is added back."""
+    """For x <= 0. XNNPACK has no log1p, and its log is coarse near 1, so this sums the series of 2 * atanh."""
     small = x.exp()
-    rounded = small + 1
-    return rounded.log() + (small - (rounded - 1)) / rounded
+    if x.value.dtype is DType.float64:
+        return small.log1p()
+    ratio = small / (small + 2)
+    return ratio * (ratio * ratio).polynomial([2 / odd for odd in range(1, 13, 2)])
 
 
 def soft_maximum_of_zero(x: Term) -> Term:
@@ -51,12 +53,19 @@ def softplus(x: Term, beta: float, threshold: float) -> Term:
 
 
 formula("log_sigmoid")(lambda x: -soft_maximum_of_zero(-x))
-formula("mish")(lambda x: x * soft_maximum_of_zero(x).tanh())
 formula("exp2", "special_exp2", "prims::exp2")(lambda x: 2**x)
 formula("prims::cbrt")(lambda x: x.sign() * abs(x) ** (1 / 3))
 formula("prims::fma", tensors=3)(lambda x, y, z: x * y + z)
 formula("angle")(lambda x: x.isnan().choose(x, (x < 0).to(x.value.dtype) * math.pi))
 formula("threshold")(lambda x, limit, value: (x <= limit).choose(value, x))
+
+
+@formula("mish")
+def mish(x: Term) -> Term:
+    """tanh(log(1 + e)) is a ratio of polynomials in e."""
+    power = x.clamp(None, 20).exp()
+    numerator = power * (power + 2)
+    return x * (numerator / (numerator + 2))
 
 
 @formula("hypot", "prims::hypot", tensors=2)

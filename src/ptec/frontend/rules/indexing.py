@@ -27,6 +27,13 @@ def from_start(b: Importer, index: Value, size: Dim) -> Value:
     return b.where(b.elementwise("lt", index, 0), b.add(index, size), index)
 
 
+def _checked_size(b: Importer, axis: int) -> float:
+    """The most that the model's checks allow a size of the call's result to be, if that depends on data."""
+    size = leaves(b.recorded.result)[0].shape[axis]
+    is_unknown = not isinstance(size, int) and size.node.expr.is_Symbol
+    return b.recorded.symbols.checked_range(size.node.expr)[1] if is_unknown else math.inf
+
+
 def result_size(b: Importer, count: Value, axis: int, argument: str) -> Dim:
     """The only element of `count`, which is the size of the call's result, bounded by the model's checks on that."""
     symbols, size = b.recorded.symbols, leaves(b.recorded.result)[0].shape[axis]
@@ -34,9 +41,7 @@ def result_size(b: Importer, count: Value, axis: int, argument: str) -> Dim:
         known: Dim = symbols.convert(size)
         b.guard(shapes.equal(b.item(count), known), f"a size that depends on data must equal {known}")
         return known
-    most = element_range(count)[1]
-    if size.node.expr.is_Symbol:
-        most = min(most, symbols.checked_range(size.node.expr)[1])
+    most = min(element_range(count)[1], _checked_size(b, axis))
     if math.isinf(most):
         raise UnsupportedError(
             f"the size of its result depends on data and has no bound; pass {argument}, "
@@ -101,6 +106,8 @@ def nonzero(b: Importer, x: Value) -> Value:
     mask = b.cast(x, DType.bool)
     if mask.is_constant:
         return b.constant(mask.weight.tensor().nonzero())
+    if not x.rank:
+        return b.empty((cast(Dim, b.item(b.cast(mask, DType.int64), 0, 1)), 0), DType.int64)
     count = b.new_symbol("u", 0, shapes.upper(x.numel))
     found = b.call("nonzero.out", mask, type=TensorType(DType.int64, (count, x.rank)))
     assert found.node
@@ -166,6 +173,8 @@ def index(b: Importer, x: Value, indices: Indices) -> Value:
 @rule("masked_select", exact=True)
 def masked_select(b: Importer, x: Value, mask: Value) -> Value:
     shape = b.broadcast([x.shape, mask.shape])
+    if _checked_size(b, 0) == shapes.upper(x.numel) < shapes.upper(shapes.product(shape)):
+        raise UnsupportedError("export bounds its result by the tensor's size before broadcasting; expand it first")
     return index(b, b.expand(x, shape), [b.expand(mask, shape)])
 
 

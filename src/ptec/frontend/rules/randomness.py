@@ -17,6 +17,7 @@ from ptec.frontend.rules.sorting import topk, unstable_sort
 from ptec.frontend.terms import Term
 from ptec.ir import TensorType, Value
 from ptec.ops.builder import Operand
+from ptec.ops.unavailable import UNAVAILABLE
 from ptec.shapes import Dim
 
 
@@ -102,7 +103,14 @@ def native_dropout(b: Importer, x: Value, probability: float, train: bool | None
     return (kept.to(x.dtype) * Term(b, x) * (1 / (1 - probability) if probability < 1 else 0)).value, kept.value
 
 
-rule("dropout")(lambda b, x, probability, train: native_dropout(b, x, probability, train)[0])
+@rule("dropout")
+def dropout_on(b: Importer, x: Value, probability: float, train: bool) -> Value:
+    """Some models drop features on purpose when they predict. None drops attention weights."""
+    weights = x.node.inputs[0] if x.node and x.op is ops.CAST else x
+    if weights.op is ops.SOFTMAX:
+        reason = "it drops attention weights at random, as in training; call model.eval() before exporting"
+        return b.build(UNAVAILABLE, type=x.type, operator="aten.dropout", reason=reason)
+    return native_dropout(b, x, probability, train)[0]
 
 
 @rule("rrelu")

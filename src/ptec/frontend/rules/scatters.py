@@ -128,7 +128,9 @@ def put(b: Importer, x: Value, index: Value, source: Value, accumulate: bool) ->
 @rule("bincount")
 def bincount(b: Importer, x: Value, weights: Value | None, least: Dim) -> Value:
     largest = b.reduce(ops.AMAX, padded(b, b.cast(x, DType.int64), 0, 0, 1, -1), [0])
-    size = result_size(b, b.elementwise("maximum", b.add(largest, 1), least), 0, "a clamped input")
+    count = b.elementwise("maximum", b.add(largest, 1), least)
+    most = max(ops.element_range(x)[1] + 1, shapes.upper(least))
+    size = result_size(b, count if math.isinf(most) else b.clamp(count, None, most), 0, "a clamped input")
     return tally(b, size, x, weights and b.cast(weights, b.dtype))
 
 

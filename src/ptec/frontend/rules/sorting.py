@@ -74,7 +74,7 @@ def kthvalue(b: Importer, x: Value, k: Dim, axis: int, keep: bool) -> list[Value
 
 def _numbers(b: Importer, x: Value, axis: int) -> Term:
     """How many elements of each row are not NaN. Sorting puts those first."""
-    return x.shape[axis] - Term(b, count_true(b, b.elementwise("isnan", x), axis))
+    return Term(b, count_true(b, b.elementwise("eq", x, x), axis))
 
 
 def _median(b: Importer, x: Value, axis: int | None = None, keep: bool = False, *, skips_nan: bool) -> Any:

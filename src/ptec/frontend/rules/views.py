@@ -1,6 +1,7 @@
 """Views and other rearrangements."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -191,6 +192,18 @@ def tensor_split(b: Importer, x: Value, count: int, axis: int) -> list[Value]:
 @rule("tensor_split.indices", exact=True)
 def split_at(b: Importer, x: Value, cuts: Sequence[Dim], axis: int) -> list[Value]:
     return [slice_(b, x, axis, start, end, 1) for start, end in pairwise([None, *cuts, None])]
+
+
+def _split_along(b: Importer, x: Value, cuts: int | Sequence[Dim], axis: int) -> list[Value]:
+    axis = min(axis, x.rank - 1)
+    if not isinstance(cuts, int):
+        return split_at(b, x, cuts, axis)
+    b.guard_same(x.shape[axis] % cuts, 0)
+    return b.split(x, axis, cuts)
+
+
+for _axis, _name in enumerate(("vsplit", "hsplit", "dsplit")):
+    rule(_name, exact=True)(partial(_split_along, axis=_axis))
 
 
 @rule("unbind.int", "unbind_copy.int", exact=True)
