@@ -46,7 +46,7 @@ def saved(folder, architecture, **settings):
 
 
 def compile_to(source, path, weights=None):
-    program = ptec.compile(source.methods, constant_methods=source.constant_methods)
+    program = ptec.compile(source.methods, constant_methods=source.constant_methods, quantize=source.quantize)
     with source.saving_tokenizer(path):
         program.save(path, weights=weights)
     return path

@@ -198,3 +198,15 @@ def test_models_that_a_cache_would_change_are_refused(architecture, settings, tm
     saved(tmp_path, architecture, **settings)
     with pytest.raises(PtecError, match="cache of keys and values.*ptec.compile"):
         hf.load(str(tmp_path))
+
+
+@pytest.mark.parametrize(("architecture", "recipe"), [("LlamaForCausalLM", "8da4w"), ("GPT2LMHeadModel", "int8")])
+def test_quantized_file_matches_torchao(architecture, recipe, tmp_path):
+    model = saved(tmp_path, architecture, **SMALL | {"num_attention_heads": 2})
+    source = hf.load(str(tmp_path), max_length=64, quantize=recipe)
+    runner = LanguageModel(path := compile_to(source, tmp_path / "model.pte"))
+    pairs = zip(source.trials(), source.trials_of(source.module), strict=True)
+    for ((tokens, start), [want]), (_, [exact]) in pairs:
+        # A value halfway between two codes may round either way, so the measure is the error of quantizing itself.
+        assert (runner.logits(tokens[0].tolist(), start.item()) - want).norm() < 0.3 * (want - exact).norm()
+    assert path.stat().st_size < 0.5 * 4 * model.num_parameters()

@@ -44,9 +44,14 @@ def test_text_encoder(architecture, inputs, outputs, length, tmp_path):
     ("architecture", "settings", "preprocessor", "size"),
     [
         ("ViTForImageClassification", {**ENCODER, "image_size": 32, "patch_size": 8}, None, (32, 32)),
-        ("ResNetForImageClassification", {"hidden_sizes": [16], "depths": [1]}, {"size": {"height": 24, "width": 40}}, (24, 40)),
+        (
+            "ResNetForImageClassification",
+            {"hidden_sizes": [16], "depths": [1]},
+            {"size": {"height": 24, "width": 40}},
+            (24, 40),
+        ),
     ],
-)  # fmt: skip
+)
 def test_image_classifier(architecture, settings, preprocessor, size, tmp_path):
     model = saved(tmp_path, architecture, **settings)
     if preprocessor:

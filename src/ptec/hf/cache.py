@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,9 +44,14 @@ class Cache(torch.nn.Module):
 
     def buffer(self, name: str, rows: int, width: int) -> Tensor:
         if not hasattr(self, name):
-            self.register_buffer(name, torch.zeros(rows, width))
+            # NumPy's zeros take no memory until they are written, and a cache may be as large as the weights.
+            self.register_buffer(name, torch.from_numpy(np.zeros((rows, width), np.float32)))
         buffer: Tensor = getattr(self, name)
         return buffer
+
+    def clear(self, rows: int) -> None:
+        for buffer in self.buffers():
+            buffer[:rows] = 0
 
 
 def _size(size: Tensor, most: int) -> Any:

@@ -42,10 +42,10 @@ class _ImageClassifier(_Encoder):
 
 
 def _source(module: torch.nn.Module, calls: list[tuple[Tensor, ...]], dims: Any = None) -> Source:
-    def trials() -> Iterator[Trial]:
-        return ((call, module(*call)) for call in calls)
+    def trials_of(eager: torch.nn.Module) -> Iterator[Trial]:
+        return ((call, eager(*call)) for call in calls)
 
-    return Source({"forward": frontend.export(module.eval(), calls[0], dynamic_shapes=dims)}, trials)
+    return Source({"forward": frontend.export(module.eval(), calls[0], dynamic_shapes=dims)}, module, trials_of)
 
 
 def text_encoder(model: Any, max_length: int) -> Source:

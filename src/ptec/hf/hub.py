@@ -14,7 +14,14 @@ import torch
 from ptec import files
 from ptec.errors import BadFileError, PtecError, UnsupportedError
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt")  # fmt: skip
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "vocab.txt",
+)
 
 
 def require(package: str) -> Any:

@@ -15,6 +15,7 @@ from ptec.hf.source import Source, Trial
 from ptec.hf.tasks import refusal
 
 CHUNK_LENGTH = 128  # A longer chunk of the prompt is no faster, and needs more memory.
+_PROOF_CHUNKS = (3, 1, 2)
 
 
 class _Decoder(torch.nn.Module):
@@ -56,12 +57,13 @@ class _Decoder(torch.nn.Module):
 
 def _prove_cache(name: str, decoder: _Decoder) -> None:
     """Refuses a model that carries more than keys and values from token to token, or that looks ahead."""
-    trials = list(decoder.trials(3, 1, 2))
+    trials = list(decoder.trials(*_PROOF_CHUNKS))
     try:
         with cached_attention(decoder.model):
             pairs = [(decoder(*call), want) for call, [want] in trials]
     except Exception as error:  # The model's own code may do anything with the mask.
         raise refusal(name, f"does not work with a cache of keys and values ({hub.first_line(error)})") from error
+    decoder.cache.clear(sum(_PROOF_CHUNKS))
     for got, want in pairs:
         if not torch.allclose(got, want, rtol=0, atol=1e-3 * want.nan_to_num(0, 0, 0).abs().max().item()):
             raise refusal(name, "gives other results with a cache of keys and values than without")
@@ -104,15 +106,14 @@ def language_model(name: str, model: Any, max_length: int, tokenizer: Any) -> So
     _fix_frequencies(model)
     decoder = _Decoder(model, max_length, 0 if tokenizer is None else len(tokenizer)).eval()
     _prove_cache(name, decoder)
-    for buffer in decoder.cache.buffers():
-        buffer.zero_()
     chunk = decoder.cache.chunk_length
     example = torch.zeros(1, min(chunk, 5), dtype=torch.long), torch.tensor([0])
     with cached_attention(model):
         program = frontend.export(decoder, example, dynamic_shapes=({1: Dim("tokens", min=1, max=chunk)}, None))
     return Source(
         {"forward": program},
-        lambda: decoder.trials(1, 1, chunk, 1, 37, 1),
+        decoder,
+        lambda eager: eager.trials(1, 1, chunk, 1, 37, 1),
         _constant_methods(decoder, tokenizer),
         is_language_model=True,
     )

@@ -6,6 +6,7 @@ from ptec.errors import PtecError, ShapeError
 from ptec.hf import encoders, hub, language, metadata, tokenizer
 from ptec.hf.source import Source
 from ptec.hf.tasks import Task, identify
+from ptec.passes.quantize import RECIPES
 
 _DEFAULT_LENGTHS = {Task.LANGUAGE: 2048, Task.TEXT: 512}
 
@@ -30,25 +31,33 @@ def _add_tokenizer(source: Source, loaded: Any) -> None:
     source.constant_methods[metadata.TOKENIZER_DIGEST] = tokenizer.digest(text.encode())
 
 
+def _source(name: str, max_length: int | None, trust_remote_code: bool) -> Source:
+    checkpoint = hub.Checkpoint(name, trust_remote_code)
+    task, auto_class = identify(name, checkpoint.config)
+    if task is Task.IMAGE and max_length:
+        raise PtecError(f"{name} classifies images, so it has no length. Leave out --max-length.")
+    model = checkpoint.model(auto_class)
+    if task is Task.IMAGE:
+        return encoders.image_classifier(model, checkpoint.settings("preprocessor_config.json"))
+    length, loaded = _length(name, model, max_length, _DEFAULT_LENGTHS[task]), checkpoint.tokenizer()
+    if task is Task.TEXT:
+        source = encoders.text_encoder(model, length)
+    else:
+        source = language.language_model(name, model, length, loaded)
+    if loaded is not None:
+        _add_tokenizer(source, loaded)
+    return source
+
+
 def load(
     name: str, *, max_length: int | None = None, quantize: str | None = None, trust_remote_code: bool = False
 ) -> Source:
-    """Loads, quantizes and exports the model of that name on the Hub, or in that folder."""
+    """Loads and exports the model of that name on the Hub, or in that folder."""
     if max_length is not None and max_length < 2:
         raise ShapeError(f"--max-length must be at least 2, not {max_length}.")
+    if quantize not in (None, *RECIPES):
+        raise PtecError(f"--quantize must be {' or '.join(RECIPES)}, not {quantize!r}.")
     with hub.quiet():
-        checkpoint = hub.Checkpoint(name, trust_remote_code)
-        task, auto_class = identify(name, checkpoint.config)
-        if task is Task.IMAGE and max_length:
-            raise PtecError(f"{name} classifies images, so it has no length. Leave out --max-length.")
-        model = checkpoint.model(auto_class)
-        if task is Task.IMAGE:
-            return encoders.image_classifier(model, checkpoint.settings("preprocessor_config.json"))
-        length, loaded = _length(name, model, max_length, _DEFAULT_LENGTHS[task]), checkpoint.tokenizer()
-        if task is Task.TEXT:
-            source = encoders.text_encoder(model, length)
-        else:
-            source = language.language_model(name, model, length, loaded)
-        if loaded is not None:
-            _add_tokenizer(source, loaded)
-        return source
+        source = _source(name, max_length, trust_remote_code)
+    source.quantize = quantize
+    return source

@@ -1,0 +1,43 @@
+"""The eager model that a quantized file is compared with: torchao's, configured as the compiler quantizes."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from ptec.hf import hub
+from ptec.passes.quantize import GROUP, NARROWEST_TABLE
+
+
+def _use_linear_layers(model: nn.Module) -> None:
+    """GPT-2's Conv1D is a linear layer with its weight transposed, which torchao does not know."""
+    transposed = hub.require("transformers.pytorch_utils").Conv1D
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, transposed):
+            linear = nn.Linear(*layer.weight.shape, device="meta")
+            linear.weight, linear.bias = nn.Parameter(layer.weight.T.contiguous(), requires_grad=False), layer.bias
+            model.set_submodule(name, linear)
+
+
+def _config(layer: nn.Linear | nn.Embedding, recipe: str) -> Any:
+    torchao = hub.require("torchao.quantization")
+    if recipe == "8da4w" and layer.weight.shape[1] % GROUP == 0:
+        codes, granularity, scales = torch.int4, torchao.PerGroup(GROUP), torch.bfloat16
+    else:
+        codes, granularity, scales = torch.int8, torchao.PerAxis(0), None
+    if isinstance(layer, nn.Embedding):
+        return torchao.IntxWeightOnlyConfig(codes, granularity, scale_dtype=scales)
+    return torchao.Int8DynamicActivationIntxWeightConfig(codes, granularity, weight_scale_dtype=scales)
+
+
+def quantized(model: nn.Module, recipe: str) -> nn.Module:
+    """A copy. It starts with the same tensors, since quantizing replaces them and changes none."""
+    model = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    _use_linear_layers(model)
+    for layer in list(model.modules()):
+        if isinstance(layer, nn.Linear) or (
+            isinstance(layer, nn.Embedding) and layer.embedding_dim >= NARROWEST_TABLE
+        ):
+            hub.require("torchao.quantization").quantize_(layer, _config(layer, recipe), lambda *_: True)
+    return model
