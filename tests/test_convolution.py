@@ -104,6 +104,16 @@ def test_integers_are_pooled_exactly():
     check(nn.MaxPool2d(3, 2, 1, return_indices=True), torch.randint(-50, 0, (1, 2, 7, 6)) - 2**40)
 
 
+def test_weights_that_are_inputs():
+    def model(x, weight, bias):
+        return F.conv2d(x, weight, bias, (2, 1), (1, 2), (1, 2), 2), F.conv_transpose1d(x[:, :, 0], weight[:4, :, 0])
+
+    calls = [
+        (torch.randn(2, 4, 7, width), torch.randn(6, 2, 3, size), torch.randn(6)) for width, size in ((9, 2), (12, 4))
+    ]
+    check(model, *calls, dims=({3: Dim.DYNAMIC(min=9, max=12)}, {3: Dim.DYNAMIC(min=2, max=4)}, None))
+
+
 def test_a_volume_is_convolved_in_one_delegate():
     model = nn.Sequential(nn.Conv3d(2, 4, 3, padding=1), nn.ReLU(), nn.MaxPool3d(2), nn.Conv3d(4, 2, 3, padding=1))
     method = check(model, torch.randn(2, 2, 6, 6, 6), backends=["xnnpack"])

@@ -8,8 +8,11 @@ from many_layers import Each
 from support import BACKENDS, Loaded, assert_same, check, cloned, compiled, exported
 from torch import nn
 from torch.export import Dim
+from torch.export.experimental import _export_forward_backward
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
+
+import ptec
 
 
 class Tracking(nn.Module):
@@ -82,3 +85,9 @@ def test_layers_and_mutation(change, tmp_path):
         for ours, theirs in zip(cloned(given), cloned(given), strict=True):
             with torch.no_grad():
                 assert_same([*method(*ours), *ours], [*tree_leaves(eager(*theirs)), *theirs])
+
+
+def test_a_program_with_gradients_is_refused():
+    model = nn.Sequential(nn.Linear(2, 1, bias=False), nn.Flatten(0), Each([torch.sum]))
+    with pytest.raises(ptec.PtecError, match="forward pass alone"):
+        compiled(_export_forward_backward(exported(model, (torch.ones(1, 2),))))

@@ -78,10 +78,15 @@ def test_complex_arithmetic():
         lambda z, w: (z * w.conj(), z / w, z / w.real, 2 - z, z * 1j + w.imag, z**w, z**1.5, z == w, z.real + 2j),
         lambda z, w: (z @ w.mH, torch.einsum("ij,kj->ik", z, w), z.sum(0), z.mean(), z.cumsum(1), z.norm(), z.var(1)),
         lambda z, w: (torch.cat([z, w.real]).flip(0), z.roll(1, 1)[[0, 2]], torch.where(z.real > 0, z, 1j), z.bool()),
+        lambda z, w: (z.prod(), z.prod(1), z.cumprod(0), z.exp2()),
         lambda z, w: (torch.polar(z.real, w.real), torch.complex(z.imag, w.real[0]), z.to(torch.complex128) * 0.1),
     ]
     torch.manual_seed(0)
     check(on_complex(*layers), (torch.randn(3, 4, 2), torch.randn(3, 4, 2)))
+
+
+def test_magnitudes_whose_squares_are_out_of_range():
+    check(on_complex(lambda z: z.abs().log()), torch.tensor([[3e30, -4e30], [3e-30, 4e-30], [0.0, 2.0]]))
 
 
 def test_writes_through_complex_views():

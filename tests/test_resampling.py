@@ -43,7 +43,7 @@ def test_interpolating_a_dynamic_image(target):
 
 def test_interpolating_to_a_dynamic_size():
     def model(x, like):
-        return [F.interpolate(x, size=like.shape[2:], **mode) for mode in modes(2) if mode["mode"] != "area"]
+        return [F.interpolate(x, size=like.shape[2:], **mode) for mode in modes(2)]
 
     check(model, *zip(planes(), planes()[::-1], strict=True), dims=PLANE * 2)
 
@@ -76,7 +76,7 @@ def test_every_mode_of_sampling(count):
         partial(F.grid_sample, mode=mode, padding_mode=edge, align_corners=align) for mode, edge, align in options
     ]
     torch.manual_seed(0)
-    check(Each(layers), (torch.randn(2, 3, *(5, 1, 4)[-count:]), 2 * torch.randn(2, *(3, 4, 5)[:count], count)))
+    check(Each(layers), (torch.randn(2, 5, *(5, 1, 4)[-count:]), 2 * torch.randn(2, *(3, 4, 5)[:count], count)))
 
 
 def test_warping_a_dynamic_image():
@@ -92,7 +92,7 @@ def test_warping_a_dynamic_image():
 def test_a_point_that_is_not_a_number_spoils_no_other():
     grid = torch.rand(1, 1, 4, 2)
     grid[0, 0, 0] = torch.tensor([torch.nan, torch.inf])
-    check(lambda x, grid: F.grid_sample(x, grid, align_corners=False)[..., 1:], (torch.randn(1, 2, 4, 4), grid))
+    check(lambda x, grid: F.grid_sample(x, grid, align_corners=False)[..., 1:], (torch.randn(1, 5, 4, 4), grid))
 
 
 def test_every_mode_of_padding():

@@ -36,8 +36,8 @@ def _complete(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Ar
             value = from_torch(value)
         elif type(value) is int and "ScalarType" in str(parameter.real_type):
             value = DType(value)
-        elif type(value) is int and parameter.N:  # `int[2] stride` may be given as one number.
-            value = [value] * parameter.N
+        elif type(value) is int and (count := parameter.N):  # type: ignore[attr-defined]
+            value = [value] * count  # `int[2] stride` may be given as one number.
         if parameter.kwarg_only:
             named[parameter.name] = value
         else:
@@ -133,7 +133,7 @@ class Importer(ComplexBuilder):
                 reasons.append(error)
             while self.anchor.previous is not last:  # A way that gave up may have left guards behind.
                 self.anchor.previous.erase()
-        raise reasons[0] if reasons else UnsupportedError(self.target.absence(self.operator.name()))
+        raise reasons[0] if reasons else UnsupportedError(self.target.absence(self.operator._name))
 
     def _ways(self, op: OpOverload, takes_complex: bool) -> Iterator[Callable[[Arguments], Any]]:
         schema, is_builtin = op._schema, op.namespace in ("aten", "prims")
@@ -153,8 +153,7 @@ class Importer(ComplexBuilder):
             yield lambda arguments: self._by_kernel(custom.out_variant(op, self.target), op, arguments, widen=False)
 
     def _widen(self, arguments: Arguments) -> Arguments:
-        wide = map_aggregate(arguments, lambda x: self.cast(x, widened(x.dtype)) if isinstance(x, Value) else x)
-        return cast(Arguments, wide)
+        return map_aggregate(arguments, lambda x: self.cast(x, widened(x.dtype)) if isinstance(x, Value) else x)
 
     def _by_rule(self, rule: Rule, arguments: Arguments) -> Any:
         narrow = not rule.exact and any(isinstance(x, Value) and x.dtype in HALVES for x in leaves(arguments))

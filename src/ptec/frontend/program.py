@@ -118,7 +118,10 @@ class _ProgramImport:
         return parameter
 
     def _finish(self, outputs: list[tuple[Any, Any]], by_name: dict[str, Any]) -> None:
-        function, results = self.function, []
+        function = self.function
+        results: list[Value] = []
+        if any(spec.kind.name.startswith(("LOSS", "GRADIENT")) for spec, _ in outputs):
+            raise UnsupportedError("The program has a loss and gradients. Export the model's forward pass alone.")
         # A functionalized program returns the new values of what it mutates.
         for variable, value in [(by_name[s.target], x.read()) for s, x in outputs if s.kind.name.endswith("MUTATION")]:
             variable.write(self.b, value)

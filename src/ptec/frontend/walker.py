@@ -23,7 +23,7 @@ from ptec.frontend.higher_order import HIGHER_ORDER
 from ptec.frontend.importer import Importer
 from ptec.frontend.origins import origin_of
 from ptec.frontend.registry import rules_for
-from ptec.frontend.scalars import SCALAR_FUNCTIONS
+from ptec.frontend.scalars import call_scalar
 from ptec.frontend.subclasses import Wrapper
 from ptec.frontend.symbolic import SYMBOLIC, Symbols
 from ptec.frontend.tracing import Trace, leaves, variables
@@ -41,6 +41,10 @@ def read(tree: Any) -> Any:
 
 def fresh(tree: Any) -> Any:
     return map_aggregate(tree, lambda x: Variable(x) if isinstance(x, Value) else x)
+
+
+def _arguments(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> tuple[Any, Any]:
+    return map_arg((node.args, node.kwargs), value_of)
 
 
 def inline(b: Importer, trace: Trace, operands: list[Any]) -> Any:
@@ -134,7 +138,7 @@ class Walker:
 
     def _call(self, node: fx.Node, env: dict[fx.Node, Any]) -> Any:
         target, known = node.target, self.b.function.symbol_count
-        args, kwargs = map_arg((node.args, node.kwargs), env.__getitem__)
+        args, kwargs = _arguments(node, env.__getitem__)
         if target is operator.getitem:
             return args[0][args[1]]
         if target is ASSERT:
@@ -145,8 +149,8 @@ class Walker:
         name = getattr(target, "__name__", "")
         if isinstance(target, HigherOrderOperator) and name in HIGHER_ORDER:
             return self._settle(node, HIGHER_ORDER[name](self, *args, **kwargs), known)
-        if name in SCALAR_FUNCTIONS and not any(isinstance(leaf, Variable) for leaf in leaves(args)):
-            return SCALAR_FUNCTIONS[name](*args)
+        if not any(isinstance(leaf, Variable) for leaf in leaves(args)):
+            return call_scalar(self.b, name, args)
         raise UnsupportedError("the runtime has nothing like it")
 
     def _operator(self, node: fx.Node, op: OpOverload, args: Any, kwargs: Any, env: dict[fx.Node, Any]) -> Any:
@@ -164,7 +168,7 @@ class Walker:
             return self._settle(node, fresh(results), known)
 
         def view(index: int, parent: fx.Node, base: Value) -> Value:
-            operands = map_arg((node.args, node.kwargs), lambda n: base if n is parent else read(env[n]))
+            operands = _arguments(node, lambda n: base if n is parent else read(env[n]))
             result: Value = leaves(self.b.lower(op, *operands, recorded if base.type == types[parent] else None))[index]
             return result
 

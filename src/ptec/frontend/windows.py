@@ -73,6 +73,24 @@ def weighted_sum(b: Builder, x: Value, axis: int, table: Value, weights: Value) 
     return b.reduce(ops.SUM, b.mul(b.take(x, axis, table), along(b, weights, axis, x)), [axis + 1], keep=False)
 
 
+def weighted_mean(
+    b: Builder, x: Value, axis: int, count: Dim, taps: Dim, columns: Callable[[Value], tuple[Value, Value]]
+) -> Value:
+    """`count` means of `taps` elements each. `columns` gives the table and the weights for a vector of taps."""
+    if isinstance(count, int) or isinstance(taps, int):
+        table, weights = columns(b.arange(taps))
+        return weighted_sum(b, x, axis, table, b.div(weights, b.reduce(ops.SUM, weights, [1])))
+
+    # Many means have few taps each, but a whole table would be planned for the most of both.
+    def add_tap(tap: Dim, total: Value, weight: Value) -> list[Value]:
+        table, weights = columns(b.arange(1, tap))
+        return [b.add(total, weighted_sum(b, x, axis, table, weights)), b.add(weight, b.squeeze(weights, 1))]
+
+    zeros = [b.full(shape, 0, x.dtype) for shape in (ops.with_dim(x.shape, axis, count), [count])]
+    total, weight = b.loop(taps, zeros, add_tap)
+    return b.div(total, along(b, weight, axis, x))
+
+
 def overlap_add(b: Builder, x: Value, axis: int, stride: int, dilation: int = 1) -> Value:
     """Adds up windows that start `stride` apart. `axis` counts them, and the next, which is static, runs along each."""
     outer, (count, size), inner = x.shape[:axis], x.shape[axis : axis + 2], x.shape[axis + 2 :]

@@ -8,11 +8,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ptec.frontend.complex_pairs import FORMULAS
 from ptec.frontend.importer import Importer
 from ptec.frontend.registry import rule
 from ptec.ir import Value
+from ptec.ops import to_torch
 from ptec.ops.elementwise import BY_NAME
+
+Lowering = Callable[..., Value]
 
 _AS_FOR_REALS = """
     alias alias_copy detach detach_copy clone contiguous lift_fresh lift_fresh_copy positive to _to_copy type_as copy
@@ -20,20 +25,22 @@ _AS_FOR_REALS = """
     unsqueeze unsqueeze_copy squeeze squeeze_copy permute permute_copy transpose transpose_copy swapaxes swapdims t
     expand expand_copy expand_as broadcast_to broadcast_in_dim repeat slice slice_copy slice_scatter narrow select
     select_copy select_scatter split split_with_sizes chunk unbind cat concat concatenate stack flip roll diagonal
-    as_strided tril triu unfold unfold_copy unfold_backward constant_pad_nd pad reflection_pad1d reflection_pad2d
+    diagonal_scatter as_strided tril triu unfold unfold_copy unfold_backward constant_pad_nd pad reflection_pad1d reflection_pad2d
     replication_pad1d replication_pad2d embedding index index_select index_copy index_put gather masked_select
-    masked_fill where zeros ones empty full zeros_like ones_like empty_like full_like new_zeros new_ones new_empty
+    masked_fill where nonzero
+    zeros ones empty full zeros_like ones_like empty_like full_like new_zeros new_ones new_empty
     new_full empty_strided empty_permuted fill zero scalar_tensor sym_size sym_numel _assert_tensor_metadata
     add sub subtract rsub mul multiply div divide true_divide neg square reciprocal pow sqrt rsqrt exp log
-    sin cos tan sinh cosh tanh sigmoid eq ne sum mean cumsum matmul mm bmm mv dot linear addmm baddbmm einsum
+    sin cos tan sinh cosh tanh sigmoid eq ne sum mean cumsum matmul mm bmm mv dot linear addmm baddbmm addbmm einsum
     convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
 """
 
-rule(*(f"complex::{name}" for name in _AS_FOR_REALS.split()), exact=True)(Importer.as_for_reals)
 
-
-def _on_complex(*names: str) -> Any:
+def _on_complex(*names: str) -> Callable[[Lowering], Lowering]:
     return rule(*(f"complex::{name}" for name in names), exact=True)
+
+
+_on_complex(*_AS_FOR_REALS.split())(Importer.as_for_reals)
 
 
 @rule("polar")
@@ -48,7 +55,11 @@ def _power(b: Importer, z: Value) -> Value:
 
 @_on_complex("abs")
 def magnitude(b: Importer, z: Value) -> Value:
-    return b.elementwise("sqrt", _power(b, z))
+    """The parts are scaled first, since their squares may overflow or vanish."""
+    real, imaginary = (b.elementwise("abs", part) for part in b.parts(z))
+    limits = torch.finfo(to_torch(real.dtype))
+    scale = b.clamp(b.add(real, imaginary), limits.tiny, limits.max)
+    return b.mul(b.elementwise("sqrt", _power(b, _shrunk(b, z, scale))), scale)
 
 
 @_on_complex("angle")
@@ -85,7 +96,7 @@ def _exp(b: Importer, z: Value) -> Value:
 
 
 def _log(b: Importer, z: Value) -> Value:
-    return b.pair(b.mul(b.elementwise("log", _power(b, z)), 0.5), angle(b, z))
+    return b.pair(b.elementwise("log", magnitude(b, z)), angle(b, z))
 
 
 def _hyperbolic(first: str, second: str) -> Callable[[Importer, Value], Value]:
@@ -138,6 +149,17 @@ def variance(b: Importer, z: Value, *options: Any, **named: Any) -> Value:
     return b.add(*(b.aten("var.correction", part, *options, **named) for part in b.parts(z)))
 
 
+def _product(of_magnitudes: str, of_angles: str) -> Lowering:
+    def multiply(b: Importer, z: Value, *options: Any, **_: Any) -> Value:
+        z = b.cast(z, b.dtype)
+        return polar(b, b.aten(of_magnitudes, magnitude(b, z), *options), b.aten(of_angles, angle(b, z), *options))
+
+    return multiply
+
+
+_on_complex("prod.default")(_product("prod", "sum"))
+_on_complex("prod.dim_int")(_product("prod.dim_int", "sum.dim_IntList"))
+_on_complex("cumprod")(_product("cumprod", "cumsum"))
 rule("complex.default")(Importer.pair)
 rule("view_as_complex", "view_as_complex_copy", exact=True)(Importer.as_complex)
 _on_complex("view_as_real", "view_as_real_copy")(Importer.as_real)
@@ -147,6 +169,7 @@ _on_complex("conj", "_conj", "conj_physical", "_conj_physical")(Importer.conjuga
 _on_complex("resolve_conj", "resolve_neg")(lambda b, z: z)
 _on_complex("isnan")(_on_both_parts("isnan", "bitwise_or"))
 _on_complex("isinf")(_on_both_parts("isinf", "bitwise_or"))
+_on_complex("exp2")(lambda b, z: _exp(b, b.mul(z, math.log(2))))
 _on_complex("expm1")(lambda b, z: b.sub(_exp(b, z), 1))
 _on_complex("log1p")(lambda b, z: _log(b, b.add(z, 1)))
 _on_complex("log2")(lambda b, z: b.div(_log(b, z), math.log(2)))

@@ -44,9 +44,10 @@ def _volume(b: Importer, x: Value, weight: Value, bias: Value | None, groups: in
 @rule("convolution", "_convolution")
 def convolution(b: Importer, x: Value, weight: Value, bias: Value | None, *options: Any) -> Any:
     stride, padding, dilation, transposed, extra, groups = options[:6]
-    if shapes.symbols_in((*map(tuple, (weight.shape, stride, padding, dilation, extra)), groups)):
-        return NotImplemented
     count = weight.rank - 2
+    fixed = weight.shape[2:] if padding == "same" else weight.shape[2:-2]
+    if shapes.symbols_in((*map(tuple, (fixed, stride, padding, dilation, extra)), groups)):
+        return NotImplemented
     geometry: dict[str, Any] = {"stride": per_axis(stride, count), "dilation": per_axis(dilation, count)}
     if isinstance(padding, str):
         spans = [(w - 1) * d * (padding == "same") for w, d in zip(weight.shape[2:], geometry["dilation"], strict=True)]

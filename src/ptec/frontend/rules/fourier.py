@@ -20,7 +20,7 @@ _UNSCALED, _BY_ROOT, _BY_LENGTH = range(3)
 Lengths = dict[int, Dim]  # By axis. The last is the one along which a real signal has half a spectrum.
 
 
-def _either(*names: str) -> Any:
+def _either(*names: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
     return rule(*names, *(f"complex::{name}" for name in names))
 
 

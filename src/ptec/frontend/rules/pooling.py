@@ -23,14 +23,14 @@ class _Window(NamedTuple):
     pads: tuple[int, int] = (0, 0)
     dilation: int = 1
 
-    def count(self, length: Dim) -> Dim:  # type: ignore[override]
+    def number(self, length: Dim) -> Dim:
         return window_count(length, *self)
 
     def rounded_up(self, length: Dim) -> "_Window":
         """With padding for a last window that hangs over the end, unless that would start in the padding."""
         before, span = self.pads[0], (self.size - 1) * self.dilation + 1
         widest = self._replace(pads=(before, before + min(self.stride, span - before) - 1))
-        needed = (widest.count(length) - 1) * self.stride + span - before - length
+        needed = (widest.number(length) - 1) * self.stride + span - before - length
         return self._replace(pads=(before, max(before, needed))) if isinstance(needed, int) else widest
 
     def unpadded(self) -> "_Window":
@@ -48,7 +48,7 @@ def _windows(b: Importer, x: Value, count: int, *options: Sequence[int], ceil: b
     found = [_Window(size, stride, (pad, pad), dilation) for size, stride, pad, dilation in axes]
     lengths = x.shape[-count:]
     found = [w.rounded_up(length) if ceil else w for w, length in zip(found, lengths, strict=True)]
-    windows.guard_fits(b, list(map(_Window.count, found, lengths)))
+    windows.guard_fits(b, list(map(_Window.number, found, lengths)))
     return found
 
 
@@ -81,7 +81,9 @@ def _within(b: Importer, table: Value, first: Any, last: Any) -> Value:
 
 def _fixed_table(b: Importer, window: _Window, length: Dim) -> Value:
     """The positions in each window. One in the padding is replaced by the nearest of the others."""
-    table = b.sub(windows.window_table(b, window.count(length), window.stride, *window[::3]), window.pads[0])
+    table = b.sub(
+        windows.window_table(b, window.number(length), window.stride, window.size, window.dilation), window.pads[0]
+    )
     first, spare = (b.elementwise("remainder", x, window.dilation) for x in (table, b.sub(length - 1, table)))
     return _within(b, _within(b, table, first, b.sub(length - 1, spare)), 0, length - 1)
 
@@ -127,13 +129,13 @@ def max_pool_with_indices(count: int, b: Importer, x: Value, *options: Any) -> t
 def _share_counted(b: Importer, window: _Window, length: Dim, count_padding: bool, dtype: DType) -> Value:
     """How much of each window lies within the input, or within that and its padding."""
     margin = window.pads[0] * count_padding
-    starts = b.cast(b.sub(b.mul(b.arange(window.count(length)), window.stride), window.pads[0]), dtype)
+    starts = b.cast(b.sub(b.mul(b.arange(window.number(length)), window.stride), window.pads[0]), dtype)
     ends = b.elementwise("minimum", b.add(starts, window.size), length + margin)
     return b.div(b.sub(ends, b.clamp(starts, -margin, None)), window.size)
 
 
 def avg_pool(count: int, b: Importer, x: Value, size: Any, stride: Any, padding: Any, *options: Any) -> Any:
-    ceil, count_padding, divisor = (*options, None)[:3]
+    ceil, count_padding, divisor = options if count > 1 else (*options, 0)
     axes = _windows(b, x, count, size, stride, padding, [1], ceil=ceil)
     if x.dtype not in FLOATS:
         return NotImplemented
@@ -149,16 +151,20 @@ def avg_pool(count: int, b: Importer, x: Value, size: Any, stride: Any, padding:
     return result
 
 
-def _adaptive_table(b: Importer, length: Dim, count: Dim) -> tuple[Value, Value]:
-    """The positions in each window, where a short one repeats its last, and which of them are not repeats."""
+def _widest(length: Dim, count: Dim) -> Dim:
+    """No adaptive window is longer."""
+    if isinstance(length, int) and isinstance(count, int):
+        return max(((at + 1) * length - 1) // count - at * length // count + 1 for at in range(count))
+    widest: Dim = length // count + 2
+    return widest
+
+
+def _adaptive_table(b: Importer, length: Dim, count: Dim, dtype: DType, taps: Value) -> tuple[Value, Value]:
+    """The positions in each window, where a short one repeats its last, and 1 for each that is not a repeat."""
     steps = b.unsqueeze(b.mul(b.arange(count), length), 1)
     first, last = (b.elementwise("floor_divide", x, count) for x in (steps, b.add(steps, length - 1)))
-    if isinstance(length, int) and isinstance(count, int):
-        size = max(((at + 1) * length - 1) // count - at * length // count + 1 for at in range(count))
-    else:
-        size = length // count + 2
-    table = b.add(first, b.arange(size))
-    return b.elementwise("minimum", table, last), b.elementwise("le", table, last)
+    table = b.add(first, taps)
+    return b.elementwise("minimum", table, last), b.cast(b.elementwise("le", table, last), dtype)
 
 
 def _even_windows(x: Value, sizes: Sequence[Dim]) -> list[_Window] | None:
@@ -170,7 +176,8 @@ def _even_windows(x: Value, sizes: Sequence[Dim]) -> list[_Window] | None:
 
 
 def _adaptive_tables(b: Importer, x: Value, sizes: Sequence[Dim]) -> list[Value]:
-    return [_adaptive_table(b, length, size)[0] for length, size in zip(x.shape[-len(sizes) :], sizes, strict=True)]
+    axes = zip(x.shape[-len(sizes) :], sizes, strict=True)
+    return [_adaptive_table(b, length, size, x.dtype, b.arange(_widest(length, size)))[0] for length, size in axes]
 
 
 @rule("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
@@ -186,9 +193,8 @@ def adaptive_avg_pool(b: Importer, x: Value, sizes: Sequence[Dim]) -> Value:
         x = windows.channels_last(b, x)
         for axis, size in enumerate(sizes, 1):
             if not shapes.same(size, x.shape[axis]):
-                table, counted = _adaptive_table(b, x.shape[axis], size)
-                ones = b.cast(counted, x.dtype)
-                x = windows.weighted_sum(b, x, axis, table, b.div(ones, b.reduce(ops.SUM, ones, [1])))
+                columns = partial(_adaptive_table, b, x.shape[axis], size, x.dtype)
+                x = windows.weighted_mean(b, x, axis, size, _widest(x.shape[axis], size), columns)
         return windows.channels_first(b, x)
 
     return windows.batched(b, x, len(sizes) + 2, layer)
@@ -197,7 +203,8 @@ def adaptive_avg_pool(b: Importer, x: Value, sizes: Sequence[Dim]) -> Value:
 @rule("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")
 def adaptive_max_pool(b: Importer, x: Value, sizes: Sequence[Dim]) -> tuple[Value, Value]:
     if 0 in sizes:
-        return (nothing := b.full((*x.shape[: -len(sizes)], *sizes), 0, x.dtype)), nothing
+        nothing = b.full((*x.shape[: -len(sizes)], *sizes), 0, x.dtype)
+        return nothing, nothing
     tables = _adaptive_tables(b, x, sizes)
     if axes := _even_windows(x, sizes):
         values = _pool(b, ops.MAX_POOL, x, axes)

@@ -12,7 +12,7 @@ from ptec.frontend import windows
 from ptec.frontend.importer import Importer
 from ptec.frontend.registry import rule
 from ptec.ir import Value
-from ptec.shapes import Condition, Dim, Scalar
+from ptec.shapes import Dim
 
 Kernel = Callable[[Importer, Value], Value]
 
@@ -27,19 +27,19 @@ class _Axis(NamedTuple):
     size: Dim
     scale: float | None
 
-    def step(self, align_corners: bool = False) -> Scalar:
+    def step(self, align_corners: bool = False) -> Any:
         """The distance in the input between neighbours in the result."""
         if align_corners:
             return shapes.select(shapes.less(1, self.size), (self.length - 1) / shapes.maximum(self.size - 1, 1), 0.0)
         return 1 / self.scale if self.scale else self.length / self.size
 
-    def grows_by(self, factor: int) -> Condition:
+    def grows_by(self, factor: int) -> Any:
         return shapes.equal(self.size, factor * self.length)
 
 
 def _axes(b: Importer, x: Value, sizes: Sequence[Dim] | None, scales: Sequence[Any]) -> list[_Axis]:
     """`scales` is as the overload has it: one optional list, or one optional number for each axis."""
-    if len(scales) == 1 and not isinstance(scales[0], float):
+    if len(scales) == 1 and not isinstance(scales[0], int | float):
         scales = scales[0] or [None] * (x.rank - 2)
     sizes = sizes or [shapes.apply("trunc", n * float(scale)) for n, scale in zip(x.shape[2:], scales, strict=True)]
     axes = []
@@ -96,9 +96,8 @@ def _lanczos(b: Importer, offset: Value) -> Value:
     return b.mul(b.div(b.elementwise("sin", angle), angle), b.div(b.elementwise("sin", third), third))
 
 
-def _filtered(b: Importer, x: Value, axis: _Axis, places: Value, weights: Value) -> Value:
-    table = b.elementwise("minimum", b.clamp(places, 0, None), axis.length - 1)
-    return windows.weighted_sum(b, x, axis.position, b.cast(table, DType.int64), weights)
+def _table(b: Importer, axis: _Axis, places: Value) -> Value:
+    return b.cast(b.elementwise("minimum", b.clamp(places, 0, None), axis.length - 1), DType.int64)
 
 
 def _counting(b: Importer, x: Value, count: Dim, start: int = 0) -> Value:
@@ -123,7 +122,7 @@ def interpolate(kernel: Kernel, radius: int, b: Importer, x: Value, sizes: Any, 
         half = 0 if align else 0.5
         centres = b.sub(b.mul(b.add(b.unsqueeze(_counting(b, x, axis.size), 1), half), step), half)
         places = b.add(b.elementwise("floor", centres), _counting(b, x, 2 * radius, 1 - radius))
-        return _filtered(b, x, axis, places, kernel(b, b.sub(places, centres)))
+        return windows.weighted_sum(b, x, axis.position, _table(b, axis, places), kernel(b, b.sub(places, centres)))
 
     return _separably(b, x, axes, resize)
 
@@ -138,10 +137,14 @@ def antialias(kernel: Kernel, radius: int, b: Importer, x: Value, sizes: Any, al
         width = shapes.maximum(step, 1.0)
         centres = b.mul(b.add(b.unsqueeze(_counting(b, x, axis.size), 1), 0.5), step)
         first = b.clamp(b.elementwise("floor", b.add(centres, 0.5 - radius * width)), 0, None)
-        places = b.add(first, _counting(b, x, shapes.minimum(shapes.apply("ceil", 2 * radius * width), axis.length)))
-        inside = b.clamp(b.sub(axis.length, places), 0, 1)
-        weights = b.mul(kernel(b, b.div(b.sub(b.add(places, 0.5), centres), width)), inside)
-        return _filtered(b, x, axis, places, b.div(weights, b.reduce(ops.SUM, weights, [1])))
+
+        def columns(taps: Value) -> tuple[Value, Value]:
+            places = b.add(first, b.cast(taps, x.dtype))
+            weights = kernel(b, b.div(b.sub(b.add(places, 0.5), centres), width))
+            return _table(b, axis, places), b.mul(weights, b.clamp(b.sub(axis.length, places), 0, 1))
+
+        taps = shapes.minimum(shapes.apply("ceil", 2 * radius * width), axis.length)
+        return windows.weighted_mean(b, x, axis.position, axis.size, taps, columns)
 
     return _separably(b, x, _axes(b, x, sizes, scales), resize)
 

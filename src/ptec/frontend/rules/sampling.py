@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 
 from ptec import shapes
 from ptec.dtypes import DType
+from ptec.errors import UnsupportedError
 from ptec.frontend import windows
 from ptec.frontend.importer import Importer
 from ptec.frontend.registry import rule
@@ -16,6 +18,7 @@ from ptec.shapes import Dim
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _EXACT_IN_FLOAT32 = 1 << 24
+_FEW_CHANNELS = 4  # Up to here, finding the pixels costs more than a kernel's loop over them.
 
 
 def _inside(b: Importer, place: Value, length: Dim, outside: int, align: bool) -> Value:
@@ -48,6 +51,10 @@ def _taps(b: Importer, point: Value, length: Dim, mode: int, outside: int, align
 def grid_sample(b: Importer, x: Value, grid: Value, mode: int, outside: int, align: bool) -> Value:
     """Each corner of each cell is a row in a table of pixels."""
     batch, channels, *lengths = x.shape
+    if len(lengths) == 2 and shapes.upper(channels) <= _FEW_CHANNELS:
+        with suppress(UnsupportedError):
+            type = x.type._replace(shape=(batch, channels, *grid.shape[1:3]))
+            return b.call("grid_sampler_2d.out", x, grid, mode, outside, align, type=type)
     frame = int(outside == _ZEROS)
     framed = b.pad(windows.channels_last(b, x), [(frame, frame)] * len(lengths) + [(0, 0)])
     count = shapes.product(framed.shape[:-1])
