@@ -184,3 +184,13 @@ def test_training_mode_is_warned_about():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The model")
         ptec.compile(model.eval(), (x,))
+
+
+def test_one_example_tensor_given_twice_is_still_two_inputs():
+    x, y = torch.randn(2, 3).unbind()
+    assert_same(Loaded(ptec.compile(Wrapped(torch.sub), (x, x)))(x, y), [x - y])
+
+
+def test_an_example_of_size_one_is_explained():
+    with pytest.raises(ptec.PtecError, match="example a size of at least 2"):
+        exported(small_model(), (torch.randn(1, 4),), [{0: rows}])

@@ -46,9 +46,8 @@ def test_random_expressions_keep_their_values_and_stay_within_their_bounds(large
         for point in ({wide: a, m: b} for a, b in itertools.product((1, 2, 7, largest), (0, 3, 7))):
             assert shapes.evaluate(ours, point) == truth(point)
             assert shapes.lower(ours) <= truth(point) <= shapes.upper(ours)
-            assert shapes.evaluate(converted, point) == theirs.subs(
-                {k: point[v] for _, k, _ in leaves for v in [symbols.known[k]]}
-            )
+            values = {symbol: point[known] for known, symbol, _ in leaves}
+            assert shapes.evaluate(converted, point) == theirs.subs(values)
 
 
 def test_bounds_are_exact_where_a_symbol_appears_twice():

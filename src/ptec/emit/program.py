@@ -3,17 +3,18 @@
 from ptec.emit import arenas
 from ptec.emit.method import MethodAssembler
 from ptec.emit.options import EmitOptions
-from ptec.ir import Function, TensorType, Value
+from ptec.ir import Function, Input, TensorType, Value
 from ptec.pte.model import Executable
 from ptec.pte.notes import MethodNotes
 from ptec.target import Target
 
 
+def _described(entry: Input) -> object:
+    return TensorType(entry.value.dtype, entry.shape) if isinstance(entry.value, Value) else entry.value
+
+
 def _signature(function: Function) -> tuple[list[str], list[str]]:
-    inputs = [
-        f"{entry.name}: {TensorType(entry.value.dtype, entry.shape) if isinstance(entry.value, Value) else entry.value!r}"
-        for entry in function.inputs
-    ]
+    inputs = [f"{entry.name}: {_described(entry)!r}" for entry in function.inputs]
     results = function.body.results
     return inputs, [repr(out.literal if out.index is None else results[out.index].type) for out in function.outputs]
 

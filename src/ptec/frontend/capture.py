@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -18,6 +19,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.fx.proxy import TracerBase
+from torch.utils import _pytree as pytree
 
 from ptec import files
 from ptec.errors import BadFileError, ExportError, PtecWarning, ShapeError
@@ -91,6 +93,8 @@ def _is_about_dims(error: Exception) -> bool:
 
 def _explained(error: Exception, size_lines: dict[str, str]) -> ExportError | ShapeError:
     summary = str(error).split("\n\n")[0].replace(' For more information, run with TORCH_LOGS="+dynamic".', "").strip()
+    if _is_about_dims(error) and re.search(r"constant \([01]\)|0/1 specialized", summary):
+        return ShapeError(f"PyTorch takes sizes 0 and 1 for fixed. Give the example a size of at least 2.\n{summary}")
     if _is_about_dims(error) and size_lines:
         equalities = {guard: line for guard, line in size_lines.items() if "==" in guard} or size_lines
         causes = [f"  {line} needs {guard}" for guard, line in list(equalities.items())[:8]]
@@ -112,7 +116,8 @@ def _quiet() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with redirect_stderr(io.StringIO()):
+        with redirect_stderr(io.StringIO()), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"The tensor attributes? self\S*_flat_weights")  # Every RNN has these.
             yield
     finally:
         logging.disable(level)
@@ -131,6 +136,14 @@ def _unchanged(model: torch.nn.Module) -> Iterator[None]:
                 tensor.detach().copy_(copy)
 
 
+def _distinct(examples: Any) -> Any:
+    """Export takes a tensor that is given twice for one input, and silently ignores the other."""
+    tensors = [x for x in pytree.tree_leaves(examples) if isinstance(x, torch.Tensor)]
+    if len(set(map(id, tensors))) == len(tensors):
+        return examples
+    return pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, examples)
+
+
 def export(
     model: torch.nn.Module,
     args: tuple[Any, ...],
@@ -144,13 +157,14 @@ def export(
     if not isinstance(args, tuple | list):
         raise ExportError(f"The example arguments must be a tuple, such as (x,), not {type(args).__name__}.")
     _warn_if_training(model)
+    args, kwargs = _distinct((tuple(args), kwargs and dict(kwargs)))
     size_lines: dict[str, str] = {}
     errors: list[Exception] = []
     with whole_recurrent_layers(), _watching_sizes(size_lines), _whole_stacks(), _quiet(), _unchanged(model):
         # Strict mode follows more code that depends on data, but is slower and rejects more Python.
         for strict in (False, True):
             try:
-                return torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
+                return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
             except Exception as error:  # The model's own code runs here, and may raise anything.
                 errors.append(error)
                 if _is_about_dims(error):

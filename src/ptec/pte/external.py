@@ -5,6 +5,7 @@ from typing import BinaryIO, NamedTuple
 
 from ptec import flatbuffer
 from ptec.pte import schema
+from ptec.pte.delegates import Interfaces
 from ptec.pte.model import Data, EValue, Executable, Tensor
 from ptec.pte.segments import Segments, with_header
 from ptec.pte.writer import tensor_layout
@@ -38,6 +39,14 @@ def split(executable: Executable) -> tuple[Executable, Weights]:
         values = [value if index in kept else move_out(value) for index, value in enumerate(method.values)]
         methods.append(replace(method, values=values))
     return Executable(methods, alignment=executable.alignment), weights
+
+
+def keys(executable: Executable, interfaces: Interfaces) -> set[str | None]:
+    """What the program expects to find in a `.ptd` file."""
+    methods = executable.methods
+    found = {interfaces.of(delegate) for method in methods for delegate in method.delegates}
+    named = {key for interface in found if interface for key in interface.keys if key not in executable.named_data}
+    return named | {x.name for method in methods for x in method.values if isinstance(x, Tensor) and x.external}
 
 
 def write(weights: Weights, file: BinaryIO, alignment: int = 1) -> None:

@@ -131,3 +131,9 @@ class Executable:
     named_data: dict[str, Data] = field(default_factory=dict)  # What delegates look up by key.
     stored: Data | None = None  # The whole file, if this was read from one.
     alignment: int = 1  # The least alignment of each piece of data in the file, beyond what the writer always gives.
+
+    @property
+    def operators(self) -> list[str]:
+        """The kernels that it calls."""
+        calls = (call for method in self.methods for call in method.instructions)
+        return sorted({call.operator for call in calls if isinstance(call, KernelCall)})

@@ -17,6 +17,7 @@ from ptec.target import Parameter, Target, find
 
 MAX_FINDINGS = 1000
 
+_RUNTIME_NAMESPACES = ("aten::", "executorch_prim::", "dim_order_ops::")
 _SCALARS = (int, float, bool)
 _ACCEPTED: dict[str, tuple[type, ...]] = {
     "Tensor": (Tensor,),
@@ -120,8 +121,9 @@ class _Checker:
     def _why_missing(self, operator: str) -> str | None:
         kernel, target = find(operator), self._target
         if kernel is None:
-            listed = target.operators is not None and target.selects(operator)
-            return None if listed else "the app must register it"
+            # Only the app knows its own operators, unless a list of them is given.
+            is_trusted = target.operators is not None or not operator.startswith(_RUNTIME_NAMESPACES)
+            return None if is_trusted and target.selects(operator) else "the app must register it"
         if target.kernel(operator):
             return None
         return f"it needs release {kernel.since}" if target.selects(operator) else "add it to the build's operators"

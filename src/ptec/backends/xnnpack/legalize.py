@@ -20,6 +20,7 @@ _WIDEST_DOT = 4096
 _FEW_ROWS = 16
 _HEAVY_BYTES = 1 << 18
 _NARROW_ROW = 256
+_MOST_PATCH_BYTES = 1 << 26
 _NO_HEIGHT = {"stride": 1, "dilation": 1, "pads": (0, 0), "extra": 0}
 
 
@@ -51,6 +52,26 @@ def channels_last(b: Builder, node: Node) -> Value | None:
 def _is_pointwise(conv: Node) -> bool:
     is_plain = conv["groups"] == 1 and not any(map(sum, conv["pads"]))
     return is_plain and {*conv.inputs[1].shape[2:], *conv["stride"]} == {1}
+
+
+@_rule(ops.CONV)
+def convolve_by_product(b: Builder, node: Node) -> Value | None:
+    """XNNPACK convolves with constant weights only, but multiplies by any matrix, far faster than the kernel runs."""
+    (x, weight, *bias), groups = node.inputs, node["groups"]
+    if node["channels_last"] or not nodes.image_refusal(node):
+        return None
+    window, counts = weight.shape[2:], node.output.shape[2:]
+    patches = (x.shape[0], groups, product(weight.shape[1:]), product(counts))
+    if x.type._replace(shape=patches).max_bytes > _MOST_PATCH_BYTES:
+        return None
+    x = b.pad(x, node["pads"])
+    for axis in reversed(range(len(window))):
+        offsets = b.unsqueeze(b.mul(b.arange(window[axis]), node["dilation"][axis]), 1)
+        x = b.take(x, 2 + axis, b.add(offsets, b.mul(b.arange(counts[axis]), node["stride"][axis])))
+    columns = b.reshape(x if len(window) == 1 else b.transpose(x, 3, 4), patches)
+    rows = b.reshape(weight, (1, groups, weight.shape[0] // groups, patches[2]))
+    result = b.reshape(b.matmul(rows, columns), node.output.shape)
+    return b.add(result, b.reshape(bias[0], (weight.shape[0], *[1] * len(window)))) if bias else result
 
 
 @_rule(ops.LINEAR)

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from ptec import ops
 from ptec.backends.aliases import is_free
 from ptec.backends.xnnpack import nodes
 from ptec.backends.xnnpack.blob import Blob
-from ptec.ir import Block, Function, Node
+from ptec.ir import Block, Function, Node, Trait, Value
 from ptec.ops.calls import Operand
 from ptec.passes.schedule import IN_PLACE
 from ptec.pte.notes import Fallback
-from ptec.shapes import Dim, product
+from ptec.shapes import Dim, Expr, lower, product
 from ptec.shapes.algebra import terms_of
 
 _MOST_NODES = 1000  # With at most four operands each, this keeps under the runtime's 4096 arguments.
@@ -86,15 +87,28 @@ def _trimmed(group: list[Node]) -> list[Node]:
     return list(members)
 
 
+def _at_risk(value: Value) -> bool:
+    """Whether `value` is broadcast on some calls only. As an output, it is safe from this fault:
+
+    XNNPACK lets a result overwrite an operand of its size, and keeps that plan for as long as no tensor grows.
+    """
+    user = value.only_user
+    if not user or Trait.ELEMENTWISE not in user.attrs.get("plain", user.op).traits:
+        return False
+    result = user.output.shape
+    spread = [theirs for ours, theirs in zip_longest(value.shape[::-1], result[::-1], fillvalue=1) if ours == 1]
+    return isinstance(product(spread), Expr) and lower(product(spread)) <= 1
+
+
 def _call_instead(function: Function, group: list[Node]) -> None:
     members = set(group)
-    outputs = [node.output for node in group if not members.issuperset(node.output.users)]
+    outputs = [node.output for node in group if not members.issuperset(node.output.users) or _at_risk(node.output)]
     blob = Blob(outputs)
     nodes.encode(blob, group)
     attrs = {"payload": blob.finish(), "arguments": tuple(map(Operand, range(len(blob.inputs))))}
     if fragile := {size for node in group for size in _fragile(function, node)}:
         attrs["unless_zero"] = product(sorted(fragile, key=str))
-    products = tuple(node.origin for node in group if node.op in _PRODUCTS)
+    products = tuple(node.origin for node in group if node.attrs.get("plain", node.op) in _PRODUCTS)
     origin = replace(products[0], products=products) if products else group[0].origin
     call = Node(ops.DELEGATE, blob.inputs, [value.type for value in outputs], attrs, origin)
     call.move_before(group[0])
