@@ -88,6 +88,21 @@ def test_state_is_followed_across_methods(ptec):
     assert len(calls(checked(ptec, source, "--weights", "m.ptd"))) == 8
 
 
+def test_unplanned_state_is_refused(ptec):
+    checked(ptec, script(STATE.format(step=1)), "--unplanned", "buffers").assert_fails_with("total", "--unplanned")
+
+
+def test_methods_may_bound_one_name_differently(ptec):
+    body = """
+    def build():
+        layer = nn.Linear(2, 2).eval()
+        return {"few": (layer, torch.randn(2, 2)), "many": (layer, torch.randn(5, 2), ({0: Dim("n", min=4, max=9)},))}
+    """
+    other = script(body.replace("def build():", "def build(_=torch.manual_seed(1)):"), "other.py")
+    assert "made from another model" in checked(ptec, script(body), against=other).out
+    ptec("check", "m.pte", other, "--bound", "y:0=3", ok=False).assert_fails_with("'y'", "input")
+
+
 def test_a_written_input_is_compared(ptec):
     other = model("x): x.add_(2); return x * 0", "torch.randn(3)", name="other.py")
     ended = checked(ptec, model("x): x.add_(1); return x * 0", "torch.randn(3)"), against=other)
@@ -125,6 +140,11 @@ def test_nothing_compared_is_no_success(ptec):
 def test_an_example_of_zeros_is_varied(ptec):
     other = model("x): return x.sin()", "torch.zeros(8)", name="other.py")
     assert checked(ptec, model("x): return x.tanh()", "torch.zeros(8)"), against=other).code == 1
+
+
+def test_drawn_floats_have_no_ties_and_keep_their_range(ptec):
+    source = model("x): return x.sort(descending=True), x.logit()", "torch.rand(4)", "({0: Dim('n', max=60)},)")
+    assert len(calls(checked(ptec, source))) == 4
 
 
 def test_a_fault_of_export_is_named(ptec):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from ptec.cli import options
+from ptec.cli import options, terminal
 from ptec.pte import reader, writer
 from ptec.pte.model import KernelCall
 from ptec.runtime.session import Session
@@ -240,6 +240,7 @@ def test_a_kernel_that_is_not_installed(ptec):
     with open("m.pte", "wb") as file:
         writer.write(executable, file)
     ptec("run", "m.pte", ok=False).assert_fails_with("lacks mine::special.out")
+    assert "for the app to register: mine::special.out" in ptec("verify", "m.pte").out
 
 
 def test_inspect(ptec):
@@ -271,3 +272,7 @@ def test_a_bug_is_one_line(ptec, monkeypatch):
     assert "bug in ptec (KeyError" in ended.err
     monkeypatch.setenv("PTEC_TRACEBACK", "1")
     assert "Traceback" in ptec("inspect", "m.pte", ok=False).err
+
+
+def test_generated_text_keeps_all_but_terminal_controls():
+    assert terminal.safe("é\xa0👩\u200d💻\t\n\x1b[0m\r\x9b") == "é\xa0👩\u200d💻\t\n\\x1b[0m\\r\\x9b"

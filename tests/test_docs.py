@@ -1,7 +1,7 @@
 """The manual's examples run, its links lead somewhere, and it keeps up with the options and messages.
 
-A page's Python blocks run in order, in one namespace and an empty folder. One that starts with `# name.py` is also saved
-under that name. A comment on the line before a block changes this:
+A page's Python blocks run in order, in one namespace and an empty folder. One that starts with `# name.py` is also
+saved under that name. A comment on the line before a block changes this:
 
     <!-- needs a download -->   runs only with PTEC_DOWNLOADS=1
     <!-- not run -->            a fragment

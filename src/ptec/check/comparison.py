@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from ptec.check.difference import Difference, result_difference
 from ptec.check.model import Call, Eager, Model, Result, cloned
 from ptec.check.samples import Sampler, example_inputs
-from ptec.check.sizes import SizeSpace, file_bounds
+from ptec.check.sizes import SizeSpace, file_bounds, placeholders
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
 from ptec.runtime.session import Session
@@ -98,6 +98,9 @@ def compare(session: Session, model: Model, bounds: Bounds, tolerance: float | N
     if missing := list(_mismatched_methods(session, model)):
         yield from missing
         return
+    inputs = [name for program in model.programs.values() for name in placeholders(program)]
+    if unknown := bounds.keys() - inputs:
+        raise PtecError(f"A bound names the input {min(unknown)!r}, but the inputs are {', '.join(inputs)}.")
     comparison = _Comparison(session, model, bounds, tolerance)
     for name, value in model.constants.items():
         yield comparison.judged(Call(name, []), "constant", Result(pytree.tree_leaves(value), []))

@@ -22,11 +22,11 @@ class Difference(NamedTuple):
 
 def quantized_tolerance(model: Model) -> tuple[float, str] | None:
     """The tolerance for a quantized model, and why it needs one."""
-    if model.quantize and model.trials is None:
+    if model.quantize and not model.tolerance:
         return _QUANTIZATION_ERRORS[model.quantize], "the file is quantized, and the reference is the float model"
     targets = {str(node.target) for program in model.programs.values() for node in program.graph.nodes}
-    if model.quantize or any(".quantize_" in target for target in targets):
-        return _ROUNDING_ERROR, "an activation that is rounded to an integer may fall either way"
+    if model.tolerance or any(".quantize_" in target for target in targets):
+        return model.tolerance or _ROUNDING_ERROR, "an activation that is rounded to an integer may fall either way"
     return None
 
 

@@ -5,6 +5,7 @@ import copy
 import operator
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,11 +84,12 @@ def options_like(session: Session, model: Model, given: Bounds) -> dict[str, Any
     """The options under which the model compiles to a file like the session's, as far as that file tells."""
     methods = session.methods
     pairs = [(program, methods[name]) for name, program in model.programs.items() if name in methods]
-    return {
-        "bounds": {name: axes for pair in pairs for name, axes in file_bounds(*pair, given).items() if axes},
-        "quantize": model.quantize,
-        "backend": "xnnpack" if any(method.delegates for method in methods.values()) else "portable",
-    }
+    bounds: dict[str, dict[int, Any]] = {}
+    # A bound applies to every input of that name, so it is given only where all of them have it.
+    for name, axes in (item for pair in pairs for item in file_bounds(*pair, given).items()):
+        bounds[name] = {axis: bound for axis, bound in axes.items() if bounds.get(name, axes).get(axis) == bound}
+    backend = "xnnpack" if any(method.delegates for method in methods.values()) else "portable"
+    return {"bounds": bounds, "quantize": model.quantize, "backend": backend}
 
 
 class _Search:
@@ -115,7 +117,12 @@ class _Search:
                 return f"The first node that departs from eager is {_described(node)}. Its result {problem}."
         return ""
 
-    def first_node(self) -> str:
+    def finding(self) -> str:
+        """Nothing, if a fresh compile agrees with eager."""
+        symptom = self.departure([])
+        return symptom and (self._first_node() or f"A fresh compile differs too, but at no single node. {symptom}")
+
+    def _first_node(self) -> str:
         probes = _probes(self.model)
         if found := self.departure(probes):
             return found
@@ -155,13 +162,14 @@ def explain(session: Session, model: Model, calls: Sequence[Call], bounds: Bound
     if fault := _export_fault(model, calls, tolerance):
         return fault
     options = options_like(session, model, bounds)
-    bounds = options["bounds"]
-    narrow = _narrowed(bounds, model, calls)
+    narrow = options | {"bounds": _narrowed(options["bounds"], model, calls)}
+    if narrow != options:
+        with suppress(PtecError):  # Another method may need larger sizes.
+            if found := _Search(model, calls, tolerance, narrow).finding():
+                return found
     try:
-        for limits in [narrow] if narrow == bounds else [narrow, bounds]:
-            search = _Search(model, calls, tolerance, options | {"bounds": limits})
-            if symptom := search.departure([]):
-                return search.first_node() or f"A fresh compile differs too, but at no single node. {symptom}"
+        if found := _Search(model, calls, tolerance, options).finding():
+            return found
     except PtecError as error:
         return f"The node at fault was not found: {error}"
     return (

@@ -30,6 +30,7 @@ class Model:
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
     quantize: str | None = None  # What the compiler is asked to do.
+    tolerance: float | None = None  # For `trials`, if they come from a quantized model.
     # Inputs of `forward` with their outputs, for a model that knows its valid inputs. They are run in order.
     trials: Callable[[], Iterable[tuple[Sequence[Any], list[Any]]]] | None = None
 

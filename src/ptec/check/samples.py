@@ -29,6 +29,13 @@ def _counts_up(example: torch.Tensor) -> bool:
     return _is_integer(example) and example.ndim > 0 and example.shape[-1] > 1 and bool((example.diff() == 1).all())
 
 
+def _is_continuous(example: torch.Tensor) -> bool:
+    """Unlike a mask, or whole numbers that are held as floats."""
+    if not example.is_floating_point() or not example.isfinite().all():
+        return False
+    return bool(example.frac().any() and example.min() < example.max())
+
+
 class Sampler:
     def __init__(self, fakes: dict[str, Any], example: Sequence[Any] | None) -> None:
         self._generator = torch.Generator().manual_seed(0)
@@ -43,6 +50,12 @@ class Sampler:
     def _resampled(self, example: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         if _counts_up(example) and shape:
             return (torch.arange(shape[-1]) + example.min()).to(example.dtype).expand(shape).contiguous()
+        if _is_continuous(example):
+            # Repeated values would be ties, which a sort may break either way. So draw from between the example's.
+            values = example.unique().double()
+            index = torch.randint(len(values) - 1, shape, generator=self._generator)
+            share = torch.rand(shape, generator=self._generator, dtype=torch.float64)
+            return values[index].lerp(values[index + 1], share).to(example.dtype)
         drawn = example.flatten()[torch.randint(example.numel(), shape, generator=self._generator)].clone()
         # The longest of a batch's lengths must be there, and a mask must leave something.
         if not example.is_floating_point() and drawn.numel():

@@ -59,7 +59,7 @@ def check(
         show("Comparing")
         outcomes = _until_a_difference(compare(session, model, bounds, tolerance))
         calls = [outcome.call for outcome in outcomes if outcome.was_run and outcome.call.method in model.programs]
-        if outcomes[-1].differs:
+        if outcomes and outcomes[-1].differs:
             if calls and calls[-1] is outcomes[-1].call:
                 show("Looking for the cause")
                 say(explain(session, model, calls, bounds, tolerance))

@@ -56,6 +56,18 @@ def _explained(error: Exception) -> tuple[int, str]:
     return BUG, f"This is a bug in ptec ({type(error).__name__}: {first_line}). {advice}"
 
 
+def _follows_an_interrupt(error: BaseException | None) -> bool:
+    """An extension that is interrupted while it loads raises an error of its own."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _follows_an_interrupt(error.__context__))
+
+
+def _interrupt(*_: object) -> NoReturn:
+    """Unwinds once, so that a half-written file is removed. A second Ctrl-C ends the process at once."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise KeyboardInterrupt
+
+
 def execute(arguments: Sequence[str]) -> int:
     """Runs a command in this process, and gives its exit code."""
     try:
@@ -70,6 +82,8 @@ def execute(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
+        if _follows_an_interrupt(error):
+            return INTERRUPTED
         code, message = _explained(error)
         with suppress(OSError):
             if os.environ.get("PTEC_TRACEBACK"):
@@ -122,7 +136,9 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a half-written file is removed.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _interrupt)
     gc.set_threshold(100_000)  # Imports make many objects and no garbage, and take longer for being searched for it.
     arguments = sys.argv[1:]
     needs_parent = arguments and arguments[0] in _USE_THE_RUNTIME and LOG_VARIABLE not in os.environ

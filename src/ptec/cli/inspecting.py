@@ -11,7 +11,7 @@ from ptec.cli import options
 from ptec.cli.terminal import say
 from ptec.pte import reader
 from ptec.pte.text import count_text, printable
-from ptec.target import RELEASES, Target, selective
+from ptec.target import RELEASES, Target, find, selective
 
 
 def inspect(
@@ -36,8 +36,11 @@ def verify(file: options.File, runtime: options.Release = RELEASES[0], operators
     from ptec.pte.verify import verify as find_faults
 
     target = Target(runtime, selective.read_operators(operators) if operators else None)
-    findings = find_faults(reader.read(file), target)
+    executable = reader.read(file)
+    findings = find_faults(executable, target)
     for finding in findings:
         say(printable(str(finding)))
+    if not findings and (own := [name for name in executable.operators if find(name) is None]):
+        say(printable(f"Not checked, and for the app to register: {', '.join(own)}"))
     say(f"{file}: {count_text(len(findings), 'fault') if findings else 'no faults'} found for {target}")
     raise Exit(1 if findings else 0)

@@ -126,7 +126,8 @@ def load(source: str, quantize: str | None = None, max_length: int | None = None
         from ptec import hf
 
         hub = hf.load(source.removeprefix("hf:"), max_length=max_length, quantize=quantize, trust_remote_code=trust)
-        return Loaded(Model(hub.methods, constants=hub.constant_methods, quantize=quantize, trials=hub.trials), hub)
+        model = Model(hub.methods, {}, hub.constant_methods, quantize, hub.tolerance, hub.trials)
+        return Loaded(model, hub)
     if max_length is not None or trust:
         raise PtecError("--max-length and --trust-remote-code are for hf: sources. Bound other sizes with --bound.")
     if script := python_source(source):

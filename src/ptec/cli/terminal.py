@@ -1,15 +1,18 @@
 """Everything that the command prints. A model or a file chooses much of it, so none is markup or terminal control."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ptec.pte.text import printable
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # All but tab and newline.
+
 
 def safe(text: str) -> str:
-    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+    return _CONTROL.sub(lambda control: printable(control[0]), text)
 
 
 def say(text: str = "", end: str = "\n") -> None:

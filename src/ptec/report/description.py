@@ -9,7 +9,7 @@ from typing import Any
 from ptec import target
 from ptec.errors import BadFileError
 from ptec.flatbuffer import Budget, MalformedError
-from ptec.pte import writer
+from ptec.pte import external, writer
 from ptec.pte.delegates import Interfaces
 from ptec.pte.model import Data, DelegateCall, EValue, Executable, KernelCall, Method, Tensor
 from ptec.pte.notes import BufferNote, MethodNotes
@@ -51,7 +51,7 @@ def survey(executable: Executable, notes: Notes, name: str) -> Survey:
     description = {
         "size": size,
         "contents": _contents(executable, size),
-        "external_weights": len(_external_keys(executable, interfaces)),
+        "external_weights": len(external.keys(executable, interfaces)),
         "methods": methods,
         "kernels": _kernels(executable),
         "backends": _backends(executable),
@@ -79,13 +79,6 @@ def _contents(executable: Executable, size: int) -> dict[str, int]:
     for purpose, data_size in first_use.values():
         contents[purpose] += data_size
     return {**contents, "structure_and_padding": max(size - sum(contents.values()), 0)}
-
-
-def _external_keys(executable: Executable, interfaces: Interfaces) -> set[str | None]:
-    """What the program expects to find in a `.ptd` file."""
-    found = {interfaces.of(delegate) for method in executable.methods for delegate in method.delegates}
-    keys = {key for interface in found if interface for key in interface.keys if key not in executable.named_data}
-    return keys | {tensor.name for tensor in _tensors(executable) if tensor.external}
 
 
 def _kernels(executable: Executable) -> list[Json]:

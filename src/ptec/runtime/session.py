@@ -10,7 +10,7 @@ from typing import Any
 from ptec import files, versions
 from ptec.errors import PtecError
 from ptec.pte import reader
-from ptec.pte.model import Executable, KernelCall, Method, Tensor
+from ptec.pte.model import Executable, Method, Tensor
 from ptec.runtime.inputs import conform
 from ptec.runtime.log import RunError, quietly
 from ptec.runtime.weights import weights_file
@@ -34,7 +34,7 @@ def bindings() -> Any:
 
 def _require_kernels(executable: Executable, path: Path) -> None:
     methods, runtime = executable.methods, bindings()
-    kernels = {call.operator for method in methods for call in method.instructions if isinstance(call, KernelCall)}
+    kernels = set(executable.operators)
     for namespace in _LIBRARIES.keys() & {kernel.partition("::")[0] for kernel in kernels}:
         importlib.import_module(_LIBRARIES[namespace])
     needed = kernels | {delegate.backend for method in methods for delegate in method.delegates}
@@ -45,6 +45,17 @@ def _require_kernels(executable: Executable, path: Path) -> None:
         )
 
 
+def _refuse_unplanned_state(executable: Executable, path: Path) -> None:
+    for method in executable.methods:
+        given = {*method.inputs, *method.outputs}
+        for tensor in (x for index, x in enumerate(method.values) if isinstance(x, Tensor) and index not in given):
+            if tensor.name and tensor.nbytes and not (tensor.allocation or tensor.data or tensor.external):
+                raise RunError(
+                    f"Cannot run {path} here: only an app can provide the memory of {tensor.name}. "
+                    "To try it, compile it without --unplanned buffers."
+                )
+
+
 class Session:
     """Methods keep their state between calls. Without `weights`, a file that needs them takes the `.ptd` beside it."""
 
@@ -52,6 +63,7 @@ class Session:
         self.path = Path(path)
         self.executable = reader.read(path)
         self.methods = {method.name: method for method in self.executable.methods}
+        _refuse_unplanned_state(self.executable, self.path)
         weights = weights_file(self.executable, self.path, weights)
         with quietly(f"The runtime cannot load {path}"):
             _require_kernels(self.executable, self.path)

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from ptec import files, flatbuffer
 from ptec.errors import BadFileError
-from ptec.pte import schema
+from ptec.pte import external, schema
 from ptec.pte.delegates import Interfaces
 from ptec.pte.model import Executable
-from ptec.report.description import _external_keys
 
 
 def _stored_keys(path: Path) -> set[str]:
@@ -32,7 +31,7 @@ def _fault(path: Path, needed: set[str | None]) -> str:
 
 def weights_file(executable: Executable, program: Path, given: files.StrPath | None) -> Path | None:
     """The one given, or else the one beside the program, if it needs any."""
-    needed = _external_keys(executable, Interfaces())
+    needed = external.keys(executable, Interfaces())
     if given is None and not needed:
         return None
     path = program.with_suffix(".ptd") if given is None else Path(given)
