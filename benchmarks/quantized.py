@@ -39,6 +39,10 @@ def _stock_file(exported: ExportedProgram, path: Path) -> Path:
     return path
 
 
+def _errors(results: list[torch.Tensor], want: torch.Tensor) -> str:
+    return " / ".join(f"{float((result - want).norm() / want.norm()):.2%}" for result in results)
+
+
 def compare(name: str, folder: Path) -> None:
     case = CASES[name]()
     exported = quantized(case, dynamic=KINDS[name] == "dynamic")
@@ -48,13 +52,13 @@ def compare(name: str, folder: Path) -> None:
     runners = [engines.load_pte(path) for path in paths]
     # The largest goes first: stock's integer mean gives wrong results for a batch larger than the first call's.
     for inputs in (case.largest, case.example):
-        want = eager(*inputs)
-        errors = [float((run(inputs)[0] - want).norm() / want.norm()) for run in runners]
+        results, want = [run(inputs)[0] for run in runners], eager(*inputs)
         times = interleaved({str(path): partial(run, inputs) for path, run in zip(paths, runners, strict=True)})
         cells = [
             f"{name}, {KINDS[name]}",
             " x ".join(map(str, inputs[0].shape)),
-            " / ".join(f"{error:.2%}" for error in errors),
+            _errors(results, want),
+            _errors([*results, want], case.model(*inputs)),
             " / ".join(f"{milliseconds:.1f}" for milliseconds in times.values()),
             " / ".join(f"{path.stat().st_size / 1e6:.1f}" for path in paths),
         ]
@@ -63,11 +67,12 @@ def compare(name: str, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="where stock's files are kept")
-    folder = parser.parse_args().folder
+    parser.add_argument("--keep", type=Path, default=Path("build/bench"), help="where stock's files are kept")
+    folder = parser.parse_args().keep
     folder.mkdir(parents=True, exist_ok=True)
     engines.use_threads(1)
-    print("| Model | Input | Error, ptec / stock | Time, ms | File, MB |\n|---|---|---|---|---|")
+    print("| Model | Input | From quantized eager | From float eager | Time, ms | File, MB |")
+    print("|---|---|---|---|---|---|")
     with torch.no_grad():
         for name in KINDS:
             compare(name, folder)
