@@ -194,3 +194,20 @@ def test_one_example_tensor_given_twice_is_still_two_inputs():
 def test_an_example_of_size_one_is_explained():
     with pytest.raises(ptec.PtecError, match="example a size of at least 2"):
         exported(small_model(), (torch.randn(1, 4),), [{0: rows}])
+
+
+def test_a_dim_that_pytorch_cannot_prove_is_proved_here():
+    def model(x):
+        frames = nn.functional.avg_pool1d(nn.functional.avg_pool1d(x, 10, 5), 8, 4).mT.contiguous()
+        return frames.view(1, frames.shape[1], -1, 2).reshape(1, frames.shape[1], -1)
+
+    dims, calls = [{2: Dim("samples", min=200, max=900)}], [torch.randn(1, 8, n) for n in (400, 200, 777, 900)]
+    with pytest.raises(Exception, match="Constraints violated"):
+        torch.export.export(Wrapped(model), (calls[0],), dynamic_shapes=(tuple(dims),))
+    check(model, *calls, dims=dims)
+
+
+@pytest.mark.parametrize("test", [lambda n: n > 4, lambda n: n % 2 == 0, lambda n: n % 4 == 0, lambda n: n != 7])
+def test_a_dim_that_really_is_limited_is_still_refused(test):
+    with pytest.raises(ptec.PtecError, match="declared dynamic cannot stay so"):
+        exported(lambda x: x + 1 if test(x.shape[0]) else x, (torch.randn(6),), [{0: rows}])

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from ptec import files
 from ptec.errors import PtecError
 from ptec.pte import external, reader, writer
-from ptec.pte.model import Executable, KernelCall
+from ptec.pte.model import Executable
 from ptec.pte.notes import MethodNotes
 
 
@@ -26,9 +26,7 @@ class Program:
     @property
     def operators(self) -> list[str]:
         """The kernels that a selective build of the runtime needs for this program."""
-        calls = (call for method in self._executable.methods for call in method.instructions)
-        names = {call.operator for call in calls if isinstance(call, KernelCall)}
-        return sorted(names)
+        return self._executable.operators
 
     def _write(self, file: BinaryIO) -> None:
         if stored := self._executable.stored:

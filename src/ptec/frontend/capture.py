@@ -23,6 +23,7 @@ from torch.utils import _pytree as pytree
 
 from ptec import files
 from ptec.errors import BadFileError, ExportError, PtecWarning, ShapeError
+from ptec.frontend.constraints import proving_constraints
 from ptec.frontend.origins import is_users
 from ptec.frontend.recurrent_patch import PACKED_ADVICE, whole_recurrent_layers
 
@@ -66,7 +67,8 @@ def _watching_sizes(lines: dict[str, str]) -> Iterator[None]:
         stack.reverse()
         sources = {s: env.var_to_sources[s][0].name for s in guard.free_symbols if env.var_to_sources.get(s)}
         names = {s: type(s)(env.source_name_to_debug_name.get(name, name)) for s, name in sources.items()}
-        if names and getattr(guard, "rel_op", "") != "!=" and (line := _users_line(stack)):
+        is_routine = getattr(guard, "rel_op", "") == "!=" and guard.rhs in (0, 1) and "Mod" not in str(guard)
+        if names and not is_routine and (line := _users_line(stack)):
             named = guard.xreplace(names)
             text = f"{named.lhs} {named.rel_op} {named.rhs}" if hasattr(named, "rel_op") else str(named)
             lines.setdefault(text, line)
@@ -160,7 +162,14 @@ def export(
     args, kwargs = _distinct((tuple(args), kwargs and dict(kwargs)))
     size_lines: dict[str, str] = {}
     errors: list[Exception] = []
-    with whole_recurrent_layers(), _watching_sizes(size_lines), _whole_stacks(), _quiet(), _unchanged(model):
+    with (
+        whole_recurrent_layers(),
+        proving_constraints(),
+        _watching_sizes(size_lines),
+        _whole_stacks(),
+        _quiet(),
+        _unchanged(model),
+    ):
         # Strict mode follows more code that depends on data, but is slower and rejects more Python.
         for strict in (False, True):
             try:
