@@ -25,14 +25,13 @@ _AS_FOR_REALS = """
     unsqueeze unsqueeze_copy squeeze squeeze_copy permute permute_copy transpose transpose_copy swapaxes swapdims t
     expand expand_copy expand_as broadcast_to broadcast_in_dim repeat slice slice_copy slice_scatter narrow select
     select_copy select_scatter split split_with_sizes chunk unbind cat concat concatenate stack flip roll diagonal
-    diagonal_scatter as_strided tril triu unfold unfold_copy unfold_backward constant_pad_nd pad reflection_pad1d reflection_pad2d
-    replication_pad1d replication_pad2d embedding index index_select index_copy index_put gather masked_select
-    masked_fill where nonzero
-    zeros ones empty full zeros_like ones_like empty_like full_like new_zeros new_ones new_empty
-    new_full empty_strided empty_permuted fill zero scalar_tensor sym_size sym_numel _assert_tensor_metadata
-    add sub subtract rsub mul multiply div divide true_divide neg square reciprocal pow sqrt rsqrt exp log
-    sin cos tan sinh cosh tanh sigmoid eq ne sum mean cumsum matmul mm bmm mv dot linear addmm baddbmm addbmm einsum
-    convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    diagonal_scatter as_strided tril triu unfold unfold_copy unfold_backward constant_pad_nd pad reflection_pad1d
+    reflection_pad2d replication_pad1d replication_pad2d embedding index index_select index_copy index_put gather
+    masked_select masked_fill where nonzero zeros ones empty full zeros_like ones_like empty_like full_like new_zeros
+    new_ones new_empty new_full empty_strided empty_permuted fill zero scalar_tensor sym_size sym_numel
+    _assert_tensor_metadata add sub subtract rsub mul multiply div divide true_divide neg square reciprocal pow sqrt
+    rsqrt exp log sin cos tan sinh cosh tanh sigmoid eq ne sum mean cumsum matmul mm bmm mv dot linear addmm baddbmm
+    addbmm einsum convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
 """
 
 

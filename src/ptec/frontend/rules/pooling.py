@@ -135,7 +135,7 @@ def _share_counted(b: Importer, window: _Window, length: Dim, count_padding: boo
 
 
 def avg_pool(count: int, b: Importer, x: Value, size: Any, stride: Any, padding: Any, *options: Any) -> Any:
-    ceil, count_padding, divisor = options if count > 1 else (*options, 0)
+    ceil, count_padding, divisor = *options[:2], options[2] if count > 1 else None
     axes = _windows(b, x, count, size, stride, padding, [1], ceil=ceil)
     if x.dtype not in FLOATS:
         return NotImplemented
