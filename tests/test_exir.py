@@ -216,7 +216,8 @@ def test_the_edge_program_may_be_looked_at_or_edited(model, program):
     assert edge.to_executorch().buffer == exir.to_edge(program).to_executorch().buffer
     [tanh] = graph.find_nodes(op="call_function", target=edge_ops.edge.aten.tanh.default)
     tanh.target = edge_ops.edge.aten.relu.default
-    assert_same(loaded(edge.to_executorch())(X), [model[2](model[0](X).relu())])
+    for manager in (edge, exir.EdgeProgramManager(edge.exported_program())):
+        assert_same(loaded(manager.to_executorch())(X), [model[2](model[0](X).relu())])
 
 
 def test_stocks_passes_for_quantized_inputs():

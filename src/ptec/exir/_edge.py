@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import zip_longest
+from types import MappingProxyType
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -26,24 +27,42 @@ def _checked(partitioner: Any) -> Any:
     return partitioner
 
 
+def _staged(name: str, program: ExportedProgram | Staged, config: EdgeCompileConfig) -> Staged:
+    if isinstance(program, Staged):
+        return program
+    if not isinstance(name, str) or not isinstance(program, ExportedProgram):
+        raise PtecError(f"The method {name!r} is a {type(program).__name__}. Give what torch.export.export returns.")
+    if any(spec.kind is OutputKind.LOSS_OUTPUT for spec in program.graph_signature.output_specs):
+        refuse(f"the backward graph of {name!r}", "it does not compile programs for training")
+    return Staged(program, config)
+
+
 class EdgeProgramManager(Manager):
     """Methods on their way to a file. `to_edge` makes one; each step gives a new one."""
 
-    def __init__(self, methods: dict[str, Staged], constant_methods: dict[str, Any], config: EdgeCompileConfig) -> None:
-        super().__init__(methods, dict(constant_methods))
-        self.compile_config = config
+    def __init__(
+        self,
+        edge_programs: ExportedProgram | Mapping[str, ExportedProgram | Staged],
+        constant_methods: Mapping[str, Any] | None = None,
+        compile_config: EdgeCompileConfig | None = None,
+    ) -> None:
+        if constant_methods is not None and not isinstance(constant_methods, Mapping):
+            raise PtecError(f"constant_methods must be a dictionary by name, not a {type(constant_methods).__name__}.")
+        self.compile_config = own_config(compile_config, EdgeCompileConfig)
+        programs = edge_programs if isinstance(edge_programs, Mapping) else {"forward": edge_programs}
+        methods = {name: _staged(name, program, self.compile_config) for name, program in programs.items()}
+        super().__init__(methods, dict(constant_methods or {}))
 
     @property
-    def _edge_programs(self) -> dict[str, ExportedProgram]:
-        """Private in stock, but its own examples read it."""
-        return {name: method.shown() for name, method in self._methods.items()}
+    def _edge_programs(self) -> Mapping[str, ExportedProgram]:
+        """Private in stock, but its own examples read it. It is read-only, so that no assignment is lost."""
+        return MappingProxyType({name: method.shown() for name, method in self._methods.items()})
 
     def transform(self, passes: Any, compile_config: EdgeCompileConfig | None = None) -> EdgeProgramManager:
         """Runs a list of passes, a pass manager, or a dictionary of lists by method name, on stock's edge dialect."""
-        config = own_config(compile_config or self.compile_config, EdgeCompileConfig)
         chosen = {name: passes_to_run(each) for name, each in by_method(passes, self._methods, "passes").items()}
         methods = {name: method.transformed(chosen.get(name, [])) for name, method in self._methods.items()}
-        return EdgeProgramManager(methods, self._config_methods, config)
+        return EdgeProgramManager(methods, self._config_methods, compile_config or self.compile_config)
 
     def to_backend(self, partitioner: Any) -> EdgeProgramManager:
         """Delegates what a partitioner takes, of all methods or of those that a dictionary of partitioners names."""
@@ -58,18 +77,6 @@ class EdgeProgramManager(Manager):
         return ExecutorchProgramManager(final._methods, final._config_methods, config)
 
 
-def _exported(programs: Programs) -> dict[str, ExportedProgram]:
-    methods = dict(programs) if isinstance(programs, Mapping) else {"forward": programs}
-    for name, program in methods.items():
-        if not isinstance(name, str) or not isinstance(program, ExportedProgram):
-            raise PtecError(
-                f"The method {name!r} is a {type(program).__name__}. Give what torch.export.export returns."
-            )
-        if any(spec.kind is OutputKind.LOSS_OUTPUT for spec in program.graph_signature.output_specs):
-            refuse(f"the backward graph of {name!r}", "it does not compile programs for training")
-    return methods
-
-
 def to_edge(
     programs: Programs,
     constant_methods: Mapping[str, Any] | None = None,
@@ -79,11 +86,7 @@ def to_edge(
     """Takes one exported program, which becomes `forward`, or a dictionary of them by method name."""
     if generate_etrecord:
         refuse("generate_etrecord", "an ETRecord describes stock's own graphs; `ptec inspect` shows a file's")
-    if constant_methods is not None and not isinstance(constant_methods, Mapping):
-        raise PtecError(f"constant_methods must be a dictionary by name, not a {type(constant_methods).__name__}.")
-    config = own_config(compile_config, EdgeCompileConfig)
-    methods = {name: Staged(program, config) for name, program in _exported(programs).items()}
-    return EdgeProgramManager(methods, dict(constant_methods or {}), config)
+    return EdgeProgramManager(programs, constant_methods, compile_config)
 
 
 def to_edge_transform_and_lower(

@@ -13,7 +13,7 @@ from ptec import vendors
 from ptec.errors import PtecError, PtecWarning
 from ptec.exir._config import EdgeCompileConfig
 from ptec.vendors import stock
-from ptec.vendors.edge import graphs
+from ptec.vendors.edge import graphs, is_edge
 
 
 def _fingerprint(program: ExportedProgram) -> object:
@@ -40,7 +40,7 @@ class Staged:
     def edge(self) -> ExportedProgram:
         if self._edge is None:
             options = self.config.preserve_ops, self.config._skip_dim_order
-            self._edge = stock.to_edge(self.source, self.announced, *options)
+            self._edge = self.source if is_edge(self.source) else stock.to_edge(self.source, self.announced, *options)
             self._as_made = _fingerprint(self._edge)
         return self._edge
 

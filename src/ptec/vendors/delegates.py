@@ -1,6 +1,7 @@
 """Importing a call of a delegate that stock has preprocessed."""
 
 import hashlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ class Lowered(torch.nn.Module):
 
     def __init__(self, module: Any, call: fx.Node) -> None:
         super().__init__()
-        self.payload = lambda: _payload(module)
+        self.payload = partial(_payload, module)  # Made on import, where a refusal is told with its line.
         fakes = [getattr(argument, "meta", {}).get("val") for argument in call.args[1:]]
         self.operands = [fake for fake in tree_leaves(fakes) if isinstance(fake, torch.Tensor)]
         self.results = call.meta["val"]

@@ -27,6 +27,10 @@ def _is_edge_operator(target: Any) -> bool:
     return type(target).__module__.startswith("executorch.exir.dialects.")
 
 
+def is_edge(program: ExportedProgram) -> bool:
+    return any(_is_edge_operator(node.target) for graph in graphs(program) for node in graph.nodes)
+
+
 def _is_delegate(target: Any) -> bool:
     return getattr(target, "__name__", "") == CALL_DELEGATE
 
@@ -46,7 +50,8 @@ def _restate(node: fx.Node) -> None:
 
 def _restated(module: fx.GraphModule) -> fx.GraphModule:
     graph, attributes = fx.Graph(), {}
-    graph.output(graph.graph_copy(module.graph, copies := {}))
+    copies: dict[fx.Node, fx.Node] = {}
+    graph.output(graph.graph_copy(module.graph, copies))
     for old, new in copies.items():
         new.name = old.name
     for node in graph.find_nodes(op="get_attr"):
@@ -88,8 +93,7 @@ def _restore_inputs(program: ExportedProgram, source: ExportedProgram) -> None:
 
 def importable(program: ExportedProgram, source: ExportedProgram | None = None) -> ExportedProgram:
     """`program` itself, if stock has had no hand in it. `source` is the export that it was made from."""
-    targets = {node.target for graph in graphs(program) for node in graph.nodes}
-    if source is None and not any(_is_edge_operator(target) or _is_delegate(target) for target in targets):
+    if source is None and not is_edge(program) and not lowered_modules(program):
         return program
     restated = copy.copy(program)
     restated._graph_module = _restated(program.graph_module)
