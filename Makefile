@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints/pinned.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint $(CONSTRAINTS)
 
-.PHONY: demo test test-newest lint bench fuzz
+.PHONY: demo test test-newest test-across lint bench fuzz
 
 demo: $(VENV)/.runtime
 	mkdir -p build
@@ -19,6 +19,13 @@ test: $(VENV)/.dev
 
 test-newest:
 	$(MAKE) test VENV=.venv-newest CONSTRAINTS=constraints/newest.txt
+
+# Files compiled under each pair of torch and executorch, run on both runtimes.
+test-across: $(VENV)/.dev
+	$(MAKE) .venv-newest/.dev VENV=.venv-newest CONSTRAINTS=constraints/newest.txt
+	for step in write run; do for venv in $(VENV) .venv-newest; do \
+		$$venv/bin/python -m tests.across $$step build/across || exit; \
+	done; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -145,8 +145,9 @@ def test_scalars_and_sizes_that_a_delegate_finds_in_the_data():
     assert len(emulated.calls) == 1
     for call in [(x, torch.tensor(5)), (x[:2], torch.tensor(1))]:
         assert_same(emulated(*call), list(model(*call)))
-    with pytest.raises(RuntimeError):
-        emulated(x, torch.tensor(6))
+    for wrong in (0, 6):
+        with pytest.raises(RuntimeError):
+            emulated(x, torch.tensor(wrong))
 
 
 def test_vulkan_gets_no_partition_that_returns_only_sizes():

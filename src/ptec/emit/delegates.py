@@ -41,6 +41,8 @@ class DelegateAssembler(TensorAssembler):
 
     def emit_delegate(self, node: Node) -> None:
         outs = list(map(self.ordered, node.outputs, node.attrs.get("output_orders", repeat(None)), repeat(Home.ARENA)))
+        for out, origin in zip(outs, node.attrs.get("origins", ()), strict=False):
+            out.buffer.origin = origin
         if "unless_zero" in node.attrs:
             for value, out in zip(node.outputs, outs, strict=True):
                 self.resize(out, value.type)
@@ -51,3 +53,5 @@ class DelegateAssembler(TensorAssembler):
         for value, out in zip(node.outputs, outs, strict=True):
             self.hold(value, self.view(out, value.type) if out.tensor.dim_order else out)
         self.bind_sizes(node)
+        for symbol in (symbol for symbol in node.binds if symbol.kind is int):
+            self.guard_range(self.computed[symbol], symbol.lo, symbol.hi, "a value that depends on data")

@@ -73,4 +73,5 @@ OPAQUE_KERNEL = Op("opaque_kernel", traits=Trait.UNIQUE)
 # `arguments` and then the results are passed to the delegate. Another vendor's also has `results`, in which scalars
 # lie among the Operands that stand for its outputs, and a DimOrder for each tensor: `input_orders`, `output_orders`.
 # If the attribute `unless_zero` is 0, all results are empty and the delegate is not called.
+# `origins` says where in the model each result comes from.
 DELEGATE = Op("delegate", traits=Trait.UNIQUE)

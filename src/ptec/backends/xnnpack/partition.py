@@ -106,6 +106,7 @@ def _call_instead(function: Function, group: list[Node]) -> None:
     blob = Blob(outputs)
     nodes.encode(blob, group)
     attrs = {"payload": blob.finish(), "arguments": tuple(map(Operand, range(len(blob.inputs))))}
+    attrs["origins"] = tuple(value.node.origin for value in outputs if value.node)
     if fragile := {size for node in group for size in _fragile(function, node)}:
         attrs["unless_zero"] = product(sorted(fragile, key=str))
     products = tuple(node.origin for node in group if node.attrs.get("plain", node.op) in _PRODUCTS)
