@@ -114,6 +114,13 @@ def test_weights_that_are_inputs():
     check(model, *calls, dims=({3: Dim.DYNAMIC(min=9, max=12)}, {3: Dim.DYNAMIC(min=2, max=4)}, None))
 
 
+def test_the_data_may_leave_no_images():
+    layers = Each([nn.MaxPool2d(2), nn.AvgPool2d(3, 1, 1), nn.Conv2d(2, 2, 3), nn.Upsample(scale_factor=2)])
+    layers.requires_grad_(False)
+    calls = [torch.randn(5, 2, 6, 4), -torch.rand(5, 2, 8, 4), torch.rand(5, 2, 7, 4)]
+    check(lambda x: layers(x[x[:, 0, 0, 0] > 0]), *calls, dims=({2: Dim.DYNAMIC(min=6, max=8)},))
+
+
 def test_a_volume_is_convolved_in_one_delegate():
     model = nn.Sequential(nn.Conv3d(2, 4, 3, padding=1), nn.ReLU(), nn.MaxPool3d(2), nn.Conv3d(4, 2, 3, padding=1))
     method = check(model, torch.randn(2, 2, 6, 6, 6), backends=["xnnpack"])
