@@ -103,7 +103,7 @@ def test_bounds_for_an_exported_file(ptec):
     ptec("compile", "m.pt2", "-o", "m.pte", ok=False).assert_fails_with("--bound input:0=")
     ptec("compile", "m.pt2", "-o", "m.pte", "--bound", "input=5", ok=False).assert_fails_with("INPUT:AXIS=MAX")
     ptec("compile", "m.pt2", "-o", "m.pte", "--bound", "input:0=4..20")
-    ptec("run", "m.pte", "-i", "3", ok=False).assert_fails_with("forward failed", "must be at least 4")
+    ptec("run", "m.pte", "-i", "3", ok=False).assert_fails_with("forward failed", "must be at least 4.\n")
     out = ptec("check", "m.pte", "m.pt2", "--bound", "input:0=4..20").out
     assert [line.split("[")[1].split("]")[0] for line in out.splitlines()[:-1]] == ["4", "20", "12"]
 
@@ -205,6 +205,18 @@ def test_made_up_inputs_suit_indices_and_literals(ptec):
     assert "forward(float32[1, 4], int64[2], 3)" in ptec("run", "m.pte").out
     torch.save([torch.ones(1, 4), torch.tensor([0, 7])], "in.pt")
     ptec("run", "m.pte", "-i", "in.pt", ok=False).assert_fails_with("aten::embedding.out", "7")
+
+
+def test_made_up_integers_can_be_lengths(ptec):
+    body = """
+    class Full(nn.Module):
+        def forward(self, x, lengths):
+            torch._check(lengths.max().item() == x.shape[1])
+            return x.sum(1) / lengths
+    build = Full(), (torch.randn(2, 4), torch.tensor([4, 2])), ({1: Dim("n", max=9)}, None)
+    """
+    ptec("compile", script(body), "-o", "m.pte")
+    assert "float32[2, 7]" in ptec("run", "m.pte", "-i", "2x7", "-i", "2").out
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -101,10 +101,8 @@ def _call(session: "Session", method: Method, texts: list[str], seed: int) -> tu
     from ptec.runtime.inputs import call_text
 
     given = [item for text in texts for item in tensors.read(text)]
-    is_made_up = not given or any(isinstance(item, tuple) for item in given)
     failures = []
-    # Ones suit masks, lengths and most indices. Zeros suit positions.
-    for integer in (1, 0) if is_made_up else (1,):
+    for integer in tensors.integers_to_try(method, given):
         inputs = tensors.completed(method, given, integer, seed)
         started = time.perf_counter()
         try:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ptec import files
+from ptec.dtypes import FLOATS
 from ptec.errors import BadFileError, PtecError
 from ptec.pte.model import Method
 from ptec.pte.text import count_text
@@ -44,6 +45,17 @@ def read(text: str) -> list[Given]:
             "Give a whole .npy, .npz or .pt file that holds only tensors, or a shape such as 2x16."
         )
     return tensors
+
+
+def integers_to_try(method: Method, given: list[Given]) -> list[int]:
+    """For made-up integer tensors. Ones suit masks and most indices, zeros positions, and a size suits lengths."""
+    declared = inputs.tensor_inputs(method)
+    pairs = list(zip(declared, given or [x.sizes for x in declared], strict=False))
+    made_up = [wanted.dtype for wanted, item in pairs if isinstance(item, tuple) and wanted.dtype not in FLOATS]
+    if not made_up:
+        return [1]
+    shapes = [item if isinstance(item, tuple) else item.shape for wanted, item in pairs if wanted.dynamic]
+    return [1, 0, *sorted({size for shape in shapes for size in shape if size > 1}, reverse=True)]
 
 
 def completed(method: Method, given: list[Given], integer: int, seed: int) -> list[Any]:

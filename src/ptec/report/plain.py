@@ -35,7 +35,7 @@ def summary(executable: Executable, notes: Notes | None = None) -> str:
             _some(value["label"] or value["text"] for value in method[side]) for side in ("inputs", "outputs")
         )
         lines.append(f"  {method['name']}({inputs}) -> {outputs or 'nothing'}")
-        if method["instructions"]:
+        if method["kernel_calls"] or method["delegate_calls"]:
             lines.append(f"    {calls_text(method)}")
         lines += [f"    arena {arena['id']}: {arena_text(arena)}" for arena in method["arenas"] if arena["size"]]
         outside: Counter[str] = Counter()

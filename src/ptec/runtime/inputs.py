@@ -36,7 +36,7 @@ def made_up(declared: Tensor, shape: Sequence[int], integer: int, generator: tor
     dtype = getattr(torch, declared.dtype.name)
     if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(tuple(shape), generator=generator).to(dtype)
-    return torch.full(tuple(shape), integer, dtype=dtype)
+    return torch.full(tuple(shape), integer).to(dtype)
 
 
 def require_fit(method: Method, position: int, declared: Tensor, shape: Sequence[int]) -> None:

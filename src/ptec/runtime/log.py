@@ -30,7 +30,7 @@ class GuardError(RunError):
 def cause(log: str) -> str:
     """The first complaint is the cause. The later ones are its callers passing it on."""
     if guard := _GUARD.search(log):
-        return guard[1].strip()
+        return guard[1].strip().removesuffix(" for gelu")  # The kernel through which a guard fails adds this.
     messages = [message for file, message in _ENTRY.findall(log) if not _CHATTER.search(file)]
     kernel = re.search(r"KernelCall failed at instruction \d+:(\d+) in operator (\S+): ", log)
     place = f" ({kernel[2].rstrip('.')}, instruction {kernel[1]})" if kernel else ""
