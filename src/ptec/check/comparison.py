@@ -98,9 +98,9 @@ def compare(session: Session, model: Model, bounds: Bounds, tolerance: float | N
     if missing := list(_mismatched_methods(session, model)):
         yield from missing
         return
-    inputs = [name for program in model.programs.values() for name in placeholders(program)]
-    if unknown := bounds.keys() - inputs:
-        raise PtecError(f"A bound names the input {min(unknown)!r}, but the inputs are {', '.join(inputs)}.")
+    names = [name for program in model.programs.values() for name in placeholders(program)]
+    if unknown := bounds.keys() - names:
+        raise PtecError(f"A bound names the input {min(unknown)!r}, but the inputs are {', '.join(names)}.")
     comparison = _Comparison(session, model, bounds, tolerance)
     for name, value in model.constants.items():
         yield comparison.judged(Call(name, []), "constant", Result(pytree.tree_leaves(value), []))

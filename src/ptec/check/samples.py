@@ -52,7 +52,7 @@ class Sampler:
             return (torch.arange(shape[-1]) + example.min()).to(example.dtype).expand(shape).contiguous()
         if _is_continuous(example):
             # Repeated values would be ties, which a sort may break either way. So draw from between the example's.
-            values = example.unique().double()
+            values: torch.Tensor = example.unique().double()
             index = torch.randint(len(values) - 1, shape, generator=self._generator)
             share = torch.rand(shape, generator=self._generator, dtype=torch.float64)
             return values[index].lerp(values[index + 1], share).to(example.dtype)
