@@ -47,7 +47,8 @@ def test_activations_keep_their_tails():
             x.exp2(),
         )
 
-    assert_close_each(model, torch.linspace(-60, 60, 97), rtol=1e-5)
+    # XNNPACK's exp gives 0 in place of a subnormal number.
+    assert_close_each(model, torch.linspace(-60, 60, 97), rtol=1e-5, atol=torch.finfo().tiny)
 
 
 def test_special_functions():
@@ -137,6 +138,19 @@ def test_einsum_and_its_relatives():
 
     calls = [(torch.randn(n, 3, 4), torch.randn(n, 3, 4), torch.randn(4, 4)) for n in (7, 40, 1)]
     check(model, *calls, dims=[ROWS, ROWS, None])
+
+
+def test_a_mixture_of_experts():
+    from transformers import MixtralConfig, MixtralModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = MixtralConfig(vocab_size=8, num_hidden_layers=1, num_local_experts=4, initializer_range=0.5, **sizes)
+    experts = MixtralModel(config).layers[0].mlp
+    check(experts, *(torch.randn(1, n, 16) for n in (7, 40, 1)), dims=[{1: ROWS[0]}])
+
+
+def test_a_norm_of_negative_order_is_zero_at_zero():
+    check(lambda x: [linalg.vector_norm(x, order) for order in (-0.5, -2)], torch.tensor([0.0, 2.0]))
 
 
 def test_distances():

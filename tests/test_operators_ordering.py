@@ -47,7 +47,9 @@ def test_medians_and_quantiles():
         ways = [x.nanquantile(0.4, 1, True, interpolation=way) for way in ("lower", "higher", "nearest", "midpoint")]
         return x.median(), x.median(1), x.nanmedian(1, keepdim=True), x.quantile(shares, 1), x.nanquantile(shares), ways
 
-    check(model, tied(3, 8), holed(tied(3, 70)), tied(3, 1), torch.full((3, 4), math.nan), dims=COLUMNS)
+    check(model, tied(3, 8), holed(tied(3, 70)), tied(3, 1), dims=COLUMNS)
+    # Which index eager gives for a row of nothing but NaN is not defined.
+    check(lambda x: (x.nanmedian(1).values, x.nanquantile(0.5, 1)), torch.full((3, 4), math.nan))
 
 
 def test_kthvalue_and_mode():

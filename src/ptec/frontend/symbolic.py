@@ -69,12 +69,25 @@ def range_of(interval: Any) -> tuple[Any, Any]:
     return -math.inf if lo is None else lo, math.inf if hi is None or hi >= 2**62 else hi
 
 
+def _grows(size: Scalar) -> bool:
+    """Whether `size` never falls as its symbols rise, so that it can be 0 or 1 only at their low end."""
+    if not isinstance(size, Expr) or size.op == "symbol":
+        return True
+    if size.op == "sum":
+        return all(not factors or (c > 0 and all(map(_grows, factors))) for c, factors in size.args)
+    if size.op in ("min", "max"):
+        return all(map(_grows, size.args))
+    return size.op == "floordiv" and isinstance(size.args[1], int) and size.args[1] > 0 and _grows(size.args[0])
+
+
 def holds_from_two(condition: Condition) -> bool:
     """Whether `condition` follows from PyTorch's habit of tracing as if no size were 0 or 1."""
     if not isinstance(condition, Expr):
         return condition
-    if condition.op == "not" and condition.args[0].op == "eq" and any(a in (0, 1) for a in condition.args[0].args):
-        return True
+    if condition.op == "not" and condition.args[0].op == "eq":
+        size, number = sorted(condition.args[0].args, key=lambda side: not isinstance(side, Expr))
+        if number in (0, 1) and _grows(size):
+            return True
     larger = {s: shapes.symbol(s.text, 2, s.hi) for s in condition.symbols if 0 <= s.lo < 2 <= s.hi}
     return shapes.substitute(condition, larger) is True
 

@@ -62,13 +62,16 @@ class Term:
         return result
 
 
-def formula(*names: str, tensors: int = 1, precise: bool = False) -> Callable[[Callable[..., Term]], Any]:
+Formula = Callable[..., Term]
+
+
+def formula(*names: str, tensors: int = 1, precise: bool = False) -> Callable[[Formula], Formula]:
     """Registers a function of Terms as a rule. Its first `tensors` arguments come in the result's type.
 
     A `precise` one is computed in float64, so that it need not take care over rounding.
     """
 
-    def register(function: Callable[..., Term]) -> Callable[..., Term]:
+    def register(function: Formula) -> Formula:
         @wraps(function)
         def lower(b: Importer, *args: Any, **kwargs: Any) -> Value:
             terms = [Term(b, b.scalar(x, DType.float64 if precise else b.dtype)) for x in args[:tensors]]

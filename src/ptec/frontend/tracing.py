@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.node import map_aggregate
+from torch.utils._sympy.functions import Mod, PythonMod
 
 from ptec import shapes
 from ptec.dtypes import DType
@@ -72,7 +73,7 @@ def _hints(sizes: list[Expr]) -> dict[Expr, int]:
 
 def _is_at_least_two(guard: Any) -> bool:
     """PyTorch asks this of a number of elements to choose strides, which mean nothing here."""
-    return bool(isinstance(guard, sympy.GreaterThan) and guard.rhs == 2)
+    return bool(isinstance(guard, sympy.GreaterThan) and guard.rhs == 2 and not guard.has(Mod, PythonMod))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import math
 
 from ptec import ops
 from ptec.backends.portable.calling import call
-from ptec.backends.portable.elementwise import elementwise
+from ptec.backends.portable.elementwise import plain_kernel
 from ptec.dtypes import INTEGERS, DType
 from ptec.ir import Node, Value
 from ptec.ops import Builder
@@ -48,7 +48,7 @@ def floor_divide(b: Builder, node: Node) -> Value | None:
     x, y = node.inputs
     if x.dtype in INTEGERS or (y.is_constant and y.weight.scalar):
         return None
-    return b.where(b.elementwise("eq", y, 0), b.div(x, y), elementwise(b, node))
+    return b.where(b.elementwise("eq", y, 0), b.div(x, y), plain_kernel(b, node))
 
 
 @RULES.on(BY_NAME["bitwise_left_shift"], BY_NAME["bitwise_right_shift"])

@@ -47,14 +47,16 @@ def clamp(b: Builder, node: Node) -> Value:
     return call(b, "clamp.out", x, node["lo"], node["hi"], type=type)
 
 
-@RULES.on(Trait.ELEMENTWISE)
-def elementwise(b: Builder, node: Node) -> Value:
+def plain_kernel(b: Builder, node: Node) -> Value:
     name, *extra = _KERNELS.get(node.op.name, (f"{node.op.name}.out",))
     if node.op in (ops.GELU, ops.LEAKY_RELU, ops.ELU):
         extra = [*node.attrs.values(), *((1, 1) if node.op is ops.ELU else ())]
     # The optimized kernels fail on some operands of different ranks.
     operands = [b.with_rank(x, node.output.rank) if x.rank > 1 else x for x in node.inputs]
     return call(b, name, *operands, *extra, type=node.output.type)
+
+
+RULES.on(Trait.ELEMENTWISE)(plain_kernel)
 
 
 @RULES.on(ops.SCALAR)

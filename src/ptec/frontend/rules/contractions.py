@@ -132,6 +132,25 @@ def addbmm(b: Importer, addend: Value, x: Value, y: Value, *, beta: Any, alpha: 
     return result if beta == 0 else b.add(result, b.mul(addend, beta))
 
 
+@rule("_grouped_mm", "transformers::grouped_mm_fallback")
+def grouped_product(
+    b: Importer, x: Value, weights: Value, ends: Value | None, bias: Value | None = None, *_: Any
+) -> Any:
+    """As in a mixture of experts, each run of rows has its own matrix. Each is a layer, so that it is packed once."""
+    groups = weights.shape[0]
+    if (x.rank, weights.rank) != (2, 3) or ends is None or bias or not isinstance(groups, int):
+        return NotImplemented
+    result, most = b.full((x.shape[0], weights.shape[2]), 0, x.dtype), shapes.upper(x.shape[0])
+    start: Any = 0
+    for group in range(groups):
+        end: Any = b.item(b.select(ends, 0, group), 0, most)
+        count = b.assume(end - start, 0, most)
+        b.guard(shapes.less_equal(end, x.shape[0]), "a group of rows ends past the last row")
+        product = b.matmul(b.slice(x, 0, start, count), b.select(weights, 0, group))
+        result, start = b.write_slice(result, product, 0, start), end
+    return result
+
+
 @rule("cdist", "_cdist_forward")
 def cdist(b: Importer, x: Value, y: Value, p: float, mode: int | None) -> Value:
     batch = b.broadcast([x.shape[:-2], y.shape[:-2]])

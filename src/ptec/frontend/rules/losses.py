@@ -67,9 +67,8 @@ def cross_entropy(b: Importer, logits: Value, target: Value, weight: Value | Non
 
 @rule("binary_cross_entropy_with_logits")
 def binary_cross_entropy(b: Importer, logits: Value, target: Value, *options: Any) -> Value:
-    x, y, weight, positive_weight = (
-        value and Term(b, b.cast(value, b.dtype)) for value in (logits, target, *options[:2])
-    )
+    x, y = (Term(b, b.cast(value, b.dtype)) for value in (logits, target))
+    weight, positive_weight = (Term(b, b.cast(value, b.dtype)) if value else None for value in options[:2])
     surprise = soft_maximum_of_zero(-x)
     losses = (1 - y) * x + (surprise * ((positive_weight - 1) * y + 1) if positive_weight else surprise)
     return _reduced(b, (losses * weight if weight else losses).value, options[2])

@@ -107,14 +107,10 @@ def triangular_solve(b: Importer, known: Value, a: Value, upper: bool, transpose
     return [result, b.expand(a, result.shape[:-2] + a.shape[-2:])]
 
 
-def _require_pivoting(pivot: bool) -> None:
-    if not pivot:
-        raise UnsupportedError("it is supported only with pivoting")
-
-
 @rule("linalg_lu_factor_ex", costly=True)
 def lu_factor(b: Importer, x: Value, *, pivot: bool = True, check_errors: bool = False) -> list[Value]:
-    _require_pivoting(pivot)
+    if not pivot:
+        raise UnsupportedError("it is supported only with pivoting")
     factors, pivots = _lu(b, x)
     info = _singular_at(b, factors)
     if check_errors:
@@ -131,7 +127,10 @@ def lu_unpack(b: Importer, factors: Value, pivots: Value, data: bool = True, ord
     return [_transposed(b, _permutation(b, factors, pivots)) if order else nothing, *triangles]
 
 
-rule("linalg_lu", costly=True)(lambda b, x, pivot: lu_unpack(b, *lu_factor(b, x, pivot=pivot)[:2]))
+@rule("linalg_lu", costly=True)
+def lu(b: Importer, x: Value, *, pivot: bool) -> list[Value]:
+    factors, pivots, _ = lu_factor(b, x, pivot=pivot)
+    return lu_unpack(b, factors, pivots)
 
 
 @rule("linalg_lu_solve", costly=True)

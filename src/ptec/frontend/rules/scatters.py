@@ -141,15 +141,15 @@ def _bag_of_each(b: Builder, starts: Value, count: Dim) -> Value:
 
 @rule("embedding_bag", exact=True)
 def embedding_bag(b: Importer, table: Value, index: Value, offsets: Value, *options: Any) -> list[Value]:
-    _, mode, _, weights, has_end, padding = (*options, None)[:6]
+    _, mode, _, weights, has_end, *padding = options
     index, count = flat(b, index), offsets.shape[0] - int(has_end)
     rows = b.cast(b.take(table, 0, index), b.dtype)
     if weights:
         rows = b.mul(rows, b.reshape(b.cast(weights, b.dtype), (index.numel, 1)))
     # What belongs to no bag goes to a spare one at the end.
     bags = _bag_of_each(b, offsets, index.numel)
-    if padding is not None:
-        bags = b.where(b.elementwise("eq", index, padding % table.shape[0]), count, bags)
+    if padding and padding[0] is not None:
+        bags = b.where(b.elementwise("eq", index, padding[0] % table.shape[0]), count, bags)
     empty = b.full((count + 1, table.shape[1]), 0, b.dtype)
     reduced = index_reduce(b, empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
     reason = "only its first result can be used; the others serve training"

@@ -44,7 +44,8 @@ def _alike(b: Importer, x: Operand, y: Operand) -> list[Value]:
 def searchsorted(b: Importer, rows: Value, x: Operand, *, right: bool, **options: Any) -> Value:
     if sorter := options.get("sorter"):
         rows = gather(b, rows, -1, sorter)
-    return bisect(b, *_alike(b, rows, x), right=right or options.get("side") == "right")
+    rows, sought = _alike(b, rows, x)
+    return bisect(b, rows, sought, right=right or options.get("side") == "right")
 
 
 rule("bucketize", exact=True, costly=True)(lambda b, x, edges, **options: searchsorted(b, edges, x, **options))
