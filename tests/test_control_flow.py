@@ -94,3 +94,48 @@ def test_sizes_from_data_may_be_zero():
 
     calls = [(x, torch.randn(3, 2)) for x in (torch.randn(5, 3), -torch.rand(8, 3), torch.rand(8, 3))]
     check(model, *calls, dims=[{0: rows}, None])
+
+
+def test_a_branch_may_change_state():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.ones(3))
+
+        @torch.no_grad()
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x, t: t.add_(x) + 1, lambda x, t: x * 2, (x, self.total)) + self.total
+
+    check(Gated(), torch.rand(3), -torch.rand(3), torch.rand(3))
+
+
+def test_a_recurrent_layer_in_a_branch():
+    class Optional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(3, 3)
+
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: self.gru(x)[0].clone(), lambda x: x * 2, (x,))
+
+    with torch._dynamo.config.patch(allow_rnn=True):
+        check(Optional(), torch.rand(5, 2, 3), -torch.rand(7, 2, 3), torch.rand(8, 2, 3), dims=[{0: rows}])
+
+
+def test_a_decoder_that_stops_on_its_own_output():
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.table, self.head = nn.GRUCell(4, 4), nn.Embedding(9, 4), nn.Linear(4, 9)
+
+        def step(self, at, token, tokens, hidden):
+            hidden = self.cell(self.table(token), hidden)
+            token = self.head(hidden).argmax(-1)
+            return at + 1, token, tokens.index_copy(0, at[None], token), hidden
+
+        def forward(self, hidden):
+            start = torch.tensor(0), torch.zeros(1).long(), torch.zeros(6).long(), hidden
+            return torch.while_loop(lambda at, token, *_: (at < 6) & (token[0] != 1), self.step, start)[2]
+
+    torch.manual_seed(0)
+    check(Decoder(), torch.randn(1, 4), 3 * torch.randn(1, 4))

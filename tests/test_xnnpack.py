@@ -19,7 +19,7 @@ def test_a_broadcast_operand_is_not_overwritten_after_a_call_where_it_was_full_s
 
 def test_sizes_of_zero():
     def model(x, y):
-        return (x @ x.mT).softmax(-1) @ x, y.tanh(), x.mT @ x, x.sum(1)
+        return (x @ x.mT).softmax(-1) @ x, y.tanh(), x.mT @ x, x.sum(1), torch.max_pool2d(y.view(-1, 1, 2, 1), (2, 1))
 
     calls = [(torch.randn(b, n, 3), torch.randn(b, 2)) for b, n in ((2, 3), (2, 0), (0, 2), (4, 8))]
     any_batch = Dim("batch", max=4)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch import fx
+from torch._ops import OpOverload
 
 from ptec import shapes
 from ptec.dtypes import DType
@@ -38,15 +40,42 @@ def _variables(values: Sequence[Any]) -> list[Any]:
     return [Variable(x) if isinstance(x, Value) else x for x in values]
 
 
-def _run(walker: Walker, graph: fx.GraphModule, values: Sequence[Any]) -> list[Any]:
-    operands = _variables(values)
+def _inline(walker: Walker, graph: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
     # What a region binds means nothing outside it.
     known, walker.symbols.known = walker.symbols.known, dict(walker.symbols.known)
     results = _values(leaves(walker.run(graph, operands)))
     walker.symbols.known = known
-    if any(isinstance(operand, Variable) and operand.version for operand in operands):
+    return results
+
+
+def _changed(operands: Sequence[Any]) -> set[int]:
+    return {at for at, operand in enumerate(operands) if isinstance(operand, Variable) and operand.version}
+
+
+def _run(walker: Walker, graph: fx.GraphModule, values: Sequence[Any]) -> list[Any]:
+    results = _inline(walker, graph, operands := _variables(values))
+    if _changed(operands):
         raise UnsupportedError("its body changes a tensor from outside; return the new value instead")
     return results
+
+
+@contextmanager
+def _trial(b: Builder) -> Iterator[Block]:
+    """A block for finding out what a graph does. Nothing built in it is kept."""
+    with b.inside(block := Block()):
+        yield block
+    for node in block:
+        node.erase()
+
+
+def _written_by(walker: Walker, graph: fx.GraphModule, values: Sequence[Any]) -> set[int]:
+    """Which of its operands the graph changes."""
+    operands = _variables(values)
+    nodes = (node for module in graph.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes)
+    if any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in nodes):
+        with _trial(walker.b):
+            _inline(walker, graph, operands)
+    return _changed(operands)
 
 
 def _carry(b: Builder, results: Sequence[Any], carried: Sequence[Value]) -> list[Value]:
@@ -58,12 +87,16 @@ def _cond(walker: Walker, predicate: Any, then: fx.GraphModule, otherwise: fx.Gr
     given: list[Any] = []
     condition: Any = b.item(b.cast(predicate.read(), DType.bool)) if isinstance(predicate, Variable) else predicate
 
+    written = sorted(_written_by(walker, then, values) | _written_by(walker, otherwise, values))
+
     def side(graph: fx.GraphModule) -> list[Value]:
-        given[:] = _run(walker, graph, values)
-        return [_boxed(b, x) for x in given if x is not None]
+        given[:] = _inline(walker, graph, own := _variables(values))
+        return [own[at].read() for at in written] + [_boxed(b, x) for x in given if x is not None]
 
     merged = b.branch(condition, lambda: side(then), lambda: side(otherwise))
-    results = iter(_variables(_unboxed(b, merged, [x for x in given if x is not None])))
+    for at, value in zip(written, merged, strict=False):
+        operands[at].write(b, value)
+    results = iter(_variables(_unboxed(b, merged[len(written) :], [x for x in given if x is not None])))
     return [None if x is None else next(results) for x in given]
 
 
@@ -90,12 +123,11 @@ def _scan(walker: Walker, body: fx.GraphModule, carried: Any, sequences: Any, ot
         return _carry(b, results[: len(state)], state), results[len(state) :]
 
     # The stacks must exist before the loop, so the body is imported once for its types alone.
-    with b.inside(trial := Block()):
+    with _trial(b) as trial:
         row_types = [row.type for row in step([b.empty(x.shape[1:], x.dtype) for x in sequences], first)[1]]
-    if shapes.symbols_in(t.shape for t in row_types) & {symbol for node in trial.walk() for symbol in node.binds}:
+        bound = {symbol for node in trial.walk() for symbol in node.binds}
+    if shapes.symbols_in(t.shape for t in row_types) & bound:
         raise UnsupportedError("its steps give rows whose sizes depend on data")
-    for node in trial:
-        node.erase()
 
     def iteration(index: shapes.Dim, *values: Value) -> list[Value]:
         state, rows = step([b.select(x, 0, index) for x in sequences], values[: len(first)])

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch._decomp import global_decomposition_table
+from torch._dynamo import config as dynamo_config
 from torch._subclasses.fake_tensor import is_fake
 
 PACKED_ADVICE = "packed sequences cannot be compiled; run the layer on the padded batch, and pick outputs by length"
@@ -38,6 +39,7 @@ def whole_recurrent_layers() -> Iterator[None]:
     aten = torch.ops.aten
     layers = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
     with ExitStack() as stack:
+        stack.enter_context(dynamo_config.patch(allow_rnn=True))  # For strict export, and the bodies of `cond`.
         for op in layers:
             stack.callback(op._dispatch_cache.clear)
             stack.enter_context(mock.patch.dict(op.py_kernels, {_COMPOSITE: _stand_in(op)}))

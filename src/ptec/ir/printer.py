@@ -17,9 +17,8 @@ class _Printer:
 
     def node(self, node: Node, indent: str) -> Iterator[str]:
         results = ", ".join(self.declare(node.outputs) + [str(symbol) for symbol in node.binds])
-        arguments = self.refer(node.inputs) + [
-            f"{name}={value}" for name, value in node.attrs.items() if name != "origins"
-        ]
+        attrs = [f"{name}={value}" for name, value in node.attrs.items() if name != "origins"]
+        arguments = self.refer(node.inputs) + attrs
         yield f"{indent}{results}{' = ' if results else ''}{node.op}({', '.join(arguments)})"
         for region in node.regions:
             yield f"{indent}  ({', '.join(self.declare(region.parameters))}):"

@@ -17,6 +17,7 @@ from ptec.shapes.algebra import terms_of
 
 _MOST_NODES = 1000  # With at most four operands each, this keeps under the runtime's 4096 arguments.
 _PRODUCTS = (ops.LINEAR, ops.CONV, ops.CONV_TRANSPOSE, ops.MATMUL)
+_NEEDS_ELEMENTS = (ops.SOFTMAX, ops.MATMUL, ops.MEAN, ops.MAX_POOL, ops.AVG_POOL, ops.RESIZE_BILINEAR)
 _BOOKKEEPING = (ops.GUARD, ops.ITEM, ops.BIND, ops.IF, ops.LOOP, ops.WHILE, ops.EMPTY, ops.DELEGATE, ops.RESHAPE)
 
 
@@ -28,7 +29,7 @@ def _zeros(function: Function, sizes: Sequence[Dim]) -> set[Dim]:
 
 def _fragile(function: Function, node: Node) -> set[Dim]:
     """The sizes at whose 0 XNNPACK fails, where it should do nothing."""
-    if node.op in (ops.SOFTMAX, ops.MATMUL, ops.MEAN):
+    if node.attrs.get("plain", node.op) in _NEEDS_ELEMENTS:
         return _zeros(function, node.output.shape)
     return _zeros(function, node.output.shape[-1:]) if node.op is ops.LINEAR else set()
 
@@ -64,9 +65,8 @@ def _groups(function: Function, block: Block, fallbacks: list[Fallback]) -> list
                 groups[-1].add(node)
             continue
         if reason and node.op not in _BOOKKEEPING and not is_free(node):
-            fallbacks.append(
-                Fallback(node["kernel"].name if "kernel" in node.attrs else node.op.name, reason, node.origin)
-            )
+            name = node["kernel"].name if "kernel" in node.attrs else node.op.name
+            fallbacks.append(Fallback(name, reason, node.origin))
         # What writes in place must stay after the group, which may read the old contents.
         if follows or node.regions or (node.op in IN_PLACE and node.inputs[0].users.keys() & members):
             groups.append(_Group(function))
