@@ -121,3 +121,20 @@ def test_buffers_that_overlap_are_refused():
     model = Holder(lambda self, x, _: self.a.add_(x) + self.b, a=whole[:4], b=whole[2:6])
     with pytest.raises(ptec.PtecError, match="shares memory"):
         ptec.compile(model, (torch.ones(4), None))
+
+
+def test_one_buffer_under_two_names_is_shared():
+    counter, x = Counter(lambda self, x: self.total.add_(x) * 1), torch.ones(64)
+    reader = Counter(lambda self, x: self.inner.total * x)
+    reader.inner = counter
+    del reader.total
+    loaded = Loaded(compiled({"add": exported(counter, (x,)), "peek": exported(reader, (x,))}))
+    loaded.run("add", x)
+    assert_same(loaded.run("peek", x), [6 * x])
+
+
+def test_different_buffers_of_one_name_are_refused():
+    first, second = (Counter(lambda self, x: self.total.add_(x) * 1) for _ in range(2))
+    second.total = torch.zeros(128)
+    with pytest.raises(ptec.PtecError, match="methods a and b have different buffers that are both named total"):
+        ptec.compile({"a": exported(first, (torch.ones(1),)), "b": exported(second, (torch.ones(1),))})

@@ -14,6 +14,7 @@ from ptec.frontend.assumptions import guard_assumptions
 from ptec.frontend.complex_pairs import is_complex
 from ptec.frontend.dims import Bounds, declare_dims
 from ptec.frontend.importer import Importer
+from ptec.frontend.state import Place, SharedState
 from ptec.frontend.subclasses import unwrapped
 from ptec.frontend.symbolic import SYMBOLIC, Symbols
 from ptec.frontend.walker import Walker, inline
@@ -41,14 +42,14 @@ def _tree_text(spec: Any) -> str:
 
 
 class _ProgramImport:
-    def __init__(self, program: ExportedProgram, name: str, target: Target, shared_state: frozenset[str]) -> None:
-        self.program, self.shared_state = program, shared_state
+    def __init__(self, program: ExportedProgram, name: str, target: Target, shared: SharedState) -> None:
+        self.program, self.shared = program, shared
         self.function = Function(name)
         self.b = Importer(self.function, target, inline)
         self.symbols = Symbols(program.range_constraints)
         self.arguments: dict[Variable, Input] = {}
         # By the place of a stored tensor in memory, so that tied weights are one variable.
-        self.stored: dict[Any, tuple[str, Variable, Value]] = {}
+        self.stored: dict[Place, tuple[str, Variable, Value]] = {}
 
     def run(self, bounds: Bounds, refusals: Refusals) -> Function:
         signature, function = self.program.graph_signature, self.function
@@ -95,12 +96,12 @@ class _ProgramImport:
     def _plain(self, name: str, tensor: Any) -> Variable:
         if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout is not torch.strided:
             raise UnsupportedError(f"{name} is not a dense tensor with data, so it cannot be stored in the file.")
-        storage = tensor.untyped_storage()._cdata
-        place = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        place = Place.of(tensor)
         if place not in self.stored:
+            name = self.shared.name_of(place, name)
             value = self.b.constant(tensor, name)
             held = value
-            if name in self.shared_state:
+            if name in self.shared.written:
                 held = self._state(name, value)
                 value = self.b.as_complex(held) if tensor.is_complex() else held
             self.stored[place] = name, Variable(value), held
@@ -146,41 +147,22 @@ class _ProgramImport:
         function.body.end.set_inputs(results)
         function.body.end.attrs["scalars"] = tuple(output.literal for output in function.outputs)
 
-    def _refuse_overlap(self, place: tuple[Any, ...], name: str) -> None:
-        def extent(place: tuple[Any, ...]) -> range:
-            _, offset, shape, strides, dtype = place
-            last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            return range(offset * dtype.itemsize, (last + 1) * dtype.itemsize)
-
+    def _refuse_overlap(self, place: Place, name: str) -> None:
         for other, (other_name, *_) in self.stored.items():
-            a, b = (extent(place), extent(other)) if other != place and other[0] == place[0] else (range(0), range(0))
-            if max(a.start, b.start) < min(a.stop, b.stop):
+            if other != place and place.overlaps(other):
                 raise UnsupportedError(f"The model changes {name}, which shares memory with {other_name}. "
                                        "Give each its own with .clone().")  # fmt: skip
 
 
 def import_program(programs: dict[str, ExportedProgram], target: Target, bounds: dict[str, Bounds]) -> list[Function]:
     """One function for each method. What any of them changes is state in all."""
-    state = frozenset(name for program in programs.values() for name in _written(program))
+    shared = SharedState(programs.values())
     while True:
         refusals = Refusals()
         functions = [
-            _ProgramImport(program, name, target, state).run(bounds.get(name, {}), refusals)
+            _ProgramImport(program, name, target, shared).run(bounds.get(name, {}), refusals)
             for name, program in programs.items()
         ]
         refusals.raise_any()
-        found = frozenset(s.name for function in functions for s in function.states.values())
-        if found <= state:
+        if shared.is_settled(functions):
             return functions
-        state |= found  # These were taken for constants, and folded.
-
-
-def _written(program: ExportedProgram) -> set[str]:
-    """The stored tensors that are plainly written. Writes through views are found by importing."""
-    targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target}
-    names = {spec.target for spec in program.graph_signature.output_specs if spec.kind is OutputKind.BUFFER_MUTATION}
-    for node in program.graph.nodes:
-        schema = getattr(node.target, "_schema", None)
-        if schema and node.args and schema.arguments[0].is_write and torch.Tag.inplace_view not in node.target.tags:
-            names.add(targets.get(getattr(node.args[0], "name", "")))
-    return {name for name in names if name}
