@@ -3,29 +3,23 @@
     python -m benchmarks.language [--keep FOLDER]
 
 One thread, CPU time, medians of calls that take turns between the files. Stock takes minutes to build each of its
-files, so FOLDER keeps them between runs.
+files, so FOLDER (build/bench) keeps them between runs.
 """
 
 import argparse
-import multiprocessing
-import resource
-import statistics
-import tempfile
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import ptec
-from benchmarks import language_stock
+from benchmarks import engines, language_stock, measure
 from ptec import hf
 from ptec.hf.generation import LanguageModel
 from ptec.hf.language import CHUNK_LENGTH
-from ptec.runtime.session import bindings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_LENGTH = 2048
-NEAR, FAR = 20, 1920
-STEPS = 40
+NEAR, FAR = 20, 1024
 
 Builder = Callable[[str, Path, int, int, str | None], None]
 
@@ -35,72 +29,63 @@ def build_ours(name: str, path: Path, max_length: int, _chunk: int, quantize: st
     ptec.compile(source.methods, constant_methods=source.constant_methods, quantize=quantize).save(path)
 
 
-def _children_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def _timed(builder: Builder, path: Path, max_length: int, quantize: str | None) -> float:
+    builder(MODEL, path, max_length, CHUNK_LENGTH, quantize)
+    return measure.cpu_seconds()
 
 
 def build(builder: Builder, path: Path, max_length: int, quantize: str | None, reuse: bool = False) -> float:
-    """The CPU seconds from the model's name to its file, in a new process."""
+    """The CPU seconds from the start of a new process to the file."""
     record = path.with_suffix(".seconds")
-    if not (reuse and record.exists()):
-        before = _children_seconds()
-        arguments = (MODEL, path, max_length, CHUNK_LENGTH, quantize)
-        process = multiprocessing.get_context("spawn").Process(target=builder, args=arguments)
-        process.start()
-        process.join()
-        if process.exitcode:
-            raise SystemExit(f"Building {path} failed.")
-        record.write_text(str(_children_seconds() - before))
+    if not (reuse and record.exists() and path.exists()):
+        record.write_text(str(measure.isolated(_timed, builder, path, max_length, quantize)))
     return float(record.read_text())
 
 
-def rates(models: list[LanguageModel], length: int, start: int, repeats: int) -> list[float]:
+def rates(models: dict[str, LanguageModel], length: int, start: int) -> dict[str, float]:
     """Tokens per second of each model, on `length` tokens from the position `start`."""
-    samples: list[list[float]] = [[] for _ in models]
-    for _ in range(repeats):
-        for model, own in zip(models, samples, strict=True):
-            began = time.process_time()
-            model.logits(list(range(100, 100 + length)), start)
-            own.append(time.process_time() - began)
-    return [length / statistics.median(own) for own in samples]
+    calls = {name: partial(model.logits, list(range(100, 100 + length)), start) for name, model in models.items()}
+    return {name: 1e3 * length / milliseconds for name, milliseconds in measure.interleaved(calls).items()}
 
 
 def compare_compilers(folder: Path) -> None:
-    rows, paths = [], []
+    models = {}
     for quantize in (None, "8da4w"):
         for compiler, builder in (("ptec", build_ours), ("stock", language_stock.build)):
-            paths.append(path := folder / f"{compiler}.{quantize or 'float32'}.pte")
+            path = folder / f"smollm2.{compiler}.{quantize or 'float32'}.pte"
             seconds = build(builder, path, MAX_LENGTH, quantize, reuse=compiler == "stock")
-            rows.append(f"| {quantize or 'float32'} | {compiler} | {seconds:.0f} | {path.stat().st_size / 1e6:.0f} |")
-    models = [LanguageModel(path) for path in paths]
-    calls = [(CHUNK_LENGTH, 0, 5), (FAR, 0, 1), (1, NEAR, STEPS), (1, FAR, STEPS)]
-    columns = [rates(models, *call) for call in calls]
-    titles = f"Prefill {CHUNK_LENGTH} | Prefill {FAR} | Decode at {NEAR} | Decode at {FAR}"
-    print(f"| Weights | Compiler | Build (s) | File (MB) | {titles} |\n{'|---' * 8}|")
-    for row, *figures in zip(rows, *columns, strict=True):
-        print(row, *(f"{figure:.1f} |" for figure in figures), flush=True)
+            row = f"| {quantize or 'float32'} | {compiler} | {seconds:.0f} | {path.stat().st_size / 1e6:.0f} |"
+            models[row] = LanguageModel(path)
+            models[row].logits(list(range(FAR)), 0)
+    columns = {
+        "Prefill at 0": rates(models, CHUNK_LENGTH, 0),
+        f"Prefill at {FAR}": rates(models, CHUNK_LENGTH, FAR),
+        f"Decode at {NEAR}": rates(models, 1, NEAR),
+        f"Decode at {FAR}": rates(models, 1, FAR),
+    }
+    print(f"| Weights | Compiler | Build (s) | File (MB) | {' | '.join(columns)} |\n{'|---' * 8}|")
+    for row in models:
+        print(row, *(f"{column[row]:.0f} |" for column in columns.values()), flush=True)
 
 
 def compare_lengths(folder: Path) -> None:
     """With 8da4w, where a step is cheapest and any cost of the cache's size would show most."""
-    paths = {length: folder / f"ptec.{length}.pte" for length in (256, 4096)}
-    for length, path in paths.items():
-        build(build_ours, path, length, "8da4w")
-    short, long = rates([LanguageModel(path) for path in paths.values()], 1, NEAR, 3 * STEPS)
+    models = {}
+    for length in (256, 4096):
+        build(build_ours, path := folder / f"smollm2.ptec.{length}.pte", length, "8da4w")
+        models[path.name] = LanguageModel(path)
+    short, long = rates(models, 1, NEAR).values()
     print(f"\nA step at position {NEAR} costs {short / long:.2f}x as much with a maximum length of 4096 as with 256.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--keep", type=Path, metavar="FOLDER")
-    options = parser.parse_args()
-    bindings()._unsafe_reset_threadpool(1)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = options.keep or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        compare_compilers(folder)
-        compare_lengths(folder)
+    parser.add_argument("--keep", type=Path, default=Path("build/bench"), metavar="FOLDER")
+    folder = parser.parse_args().keep
+    folder.mkdir(parents=True, exist_ok=True)
+    engines.use_threads(1)
+    compare_compilers(folder)
+    compare_lengths(folder)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ class LanguageModel:
 
     def logits(self, tokens: list[int], start: int) -> Tensor:
         """Of the token after `tokens`, which go into the cache from the position `start`."""
-        for chunk in torch.tensor([tokens]).split(self._chunk_length, dim=1):
+        for chunk in torch.split(torch.tensor([tokens]), self._chunk_length, dim=1):
             positions = torch.arange(start, start + (chunk.shape[1] if self._takes_all_positions else 1))
             result: Tensor = self._session.call("forward", [chunk, positions])[0]
             start += chunk.shape[1]

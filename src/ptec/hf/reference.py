@@ -15,7 +15,7 @@ def _use_linear_layers(model: nn.Module) -> None:
     transposed = hub.require("transformers.pytorch_utils").Conv1D
     for name, layer in list(model.named_modules()):
         if isinstance(layer, transposed):
-            linear = nn.Linear(*layer.weight.shape, device="meta")
+            linear = nn.Linear(layer.nx, layer.nf, device="meta")
             linear.weight, linear.bias = nn.Parameter(layer.weight.T.contiguous(), requires_grad=False), layer.bias
             model.set_submodule(name, linear)
 
@@ -23,7 +23,7 @@ def _use_linear_layers(model: nn.Module) -> None:
 def _config(layer: nn.Linear | nn.Embedding, recipe: str) -> Any:
     torchao = hub.require("torchao.quantization")
     if recipe == "8da4w" and layer.weight.shape[1] % GROUP == 0:
-        codes, granularity, scales = torch.int4, torchao.PerGroup(GROUP), torch.bfloat16
+        codes, granularity, scales = torch.int4, torchao.PerGroup(GROUP), torch.bfloat16  # type: ignore[attr-defined]
     else:
         codes, granularity, scales = torch.int8, torchao.PerAxis(0), None
     if isinstance(layer, nn.Embedding):
@@ -36,8 +36,6 @@ def quantized(model: nn.Module, recipe: str) -> nn.Module:
     model = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
     _use_linear_layers(model)
     for layer in list(model.modules()):
-        if isinstance(layer, nn.Linear) or (
-            isinstance(layer, nn.Embedding) and layer.embedding_dim >= NARROWEST_TABLE
-        ):
+        if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Embedding) and layer.embedding_dim >= NARROWEST_TABLE):
             hub.require("torchao.quantization").quantize_(layer, _config(layer, recipe), lambda *_: True)
     return model
