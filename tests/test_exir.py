@@ -231,7 +231,7 @@ def test_stocks_passes_for_quantized_inputs():
     method = loaded(edge.transform([QuantizeInputs(edge, [0])]).to_executorch())
     x = torch.arange(12, dtype=torch.int8).reshape(3, 4)
     assert_same(method(x), [(x * 0.5).sin()])
-    assert method.run("input0_scale") == [0.5]
+    assert method.run("input0_scale") + method.run("input0_dtype") == [0.5, 1]
 
 
 def test_a_dynamic_lstm_needs_no_patch_to_be_lowered():

@@ -1,6 +1,7 @@
 """How stock's files are called, where that differs from eager: apps are written against it."""
 
 from contextlib import suppress
+from enum import Enum
 from typing import Any
 
 import torch
@@ -58,12 +59,16 @@ def keep_output_layouts(function: Function, program: ExportedProgram, target: Ta
 
 
 def metadata_method(name: str, constant: Any) -> Function:
-    """A constant method, in which dtypes and layouts are their numbers in the file format."""
+    """A constant method, in which dtypes, layouts and enums are their numbers in the file format."""
 
     def encoded(leaf: Any) -> Any:
         if isinstance(leaf, torch.dtype):
             return from_torch(leaf).value
-        return _LAYOUT_CODES.get(leaf, leaf) if isinstance(leaf, torch.layout) else leaf
+        if isinstance(leaf, torch.layout):
+            return _LAYOUT_CODES.get(leaf, leaf)
+        if isinstance(leaf, Enum):
+            return leaf.value
+        return float(leaf) if isinstance(leaf, float) else leaf  # NumPy's are a subclass.
 
     function = constant_method(name, pytree.tree_map(encoded, constant))
     with suppress(NotImplementedError):  # A container without a registered name.
