@@ -211,3 +211,7 @@ def test_a_dim_that_pytorch_cannot_prove_is_proved_here():
 def test_a_dim_that_really_is_limited_is_still_refused(test):
     with pytest.raises(ptec.PtecError, match="declared dynamic cannot stay so"):
         exported(lambda x: x + 1 if test(x.shape[0]) else x, (torch.randn(6),), [{0: rows}])
+
+
+def test_watching_for_fixed_sizes_does_not_disturb_the_trace():
+    check(lambda x: torch.arange(0, x.shape[0], 2), torch.ones(6), torch.ones(9), dims=[{0: Dim.AUTO(min=4, max=30)}])

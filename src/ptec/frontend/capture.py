@@ -11,7 +11,6 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from pathlib import Path, PurePath
-from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -62,8 +61,8 @@ def _watching_sizes(lines: dict[str, str]) -> Iterator[None]:
     original = ShapeEnv._log_guard
 
     def log_guard(env: ShapeEnv, prefix: str, guard: Any, *args: Any, **kwargs: Any) -> None:
-        frame: FrameType | None = sys._getframe()
-        stack = traceback.StackSummary.extract(traceback.walk_stack(frame), lookup_lines=False)
+        # The frame is kept in no local: the cycle would keep tensors alive, and export would lose track of them.
+        stack = traceback.StackSummary.extract(traceback.walk_stack(sys._getframe()), lookup_lines=False)
         stack.reverse()
         sources = {s: env.var_to_sources[s][0].name for s in guard.free_symbols if env.var_to_sources.get(s)}
         names = {s: type(s)(env.source_name_to_debug_name.get(name, name)) for s, name in sources.items()}
