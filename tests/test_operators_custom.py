@@ -37,7 +37,7 @@ def test_an_operator_calls_its_out_variant():
     [call] = [c for c in method.instructions if isinstance(c, KernelCall) and c.operator == "ptec_test::blend.out"]
     _, absent, _, gain, mode, first, second, _ = (method.values[index] for index in call.args)
     assert (absent, gain, type(gain), mode) == (None, 3.0, float, "a")
-    assert (first.shape, second.shape, second.dtype.name) == ((8, 4), (8, 2), "int64")
+    assert (first.sizes, second.sizes, second.dtype.name) == ((8, 4), (8, 2), "int64")
 
 
 def test_a_kernel_of_another_library_runs():
