@@ -121,6 +121,25 @@ def test_the_data_may_leave_no_images():
     check(lambda x: layers(x[x[:, 0, 0, 0] > 0]), *calls, dims=({2: Dim.DYNAMIC(min=6, max=8)},))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Sequential(nn.Conv2d(2, 3, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)),
+        nn.Conv2d(2, 2, 3, groups=2),
+        nn.ConvTranspose2d(2, 3, 2, 2),
+        nn.Sequential(nn.Flatten(2), nn.Conv1d(2, 3, 2)),
+        nn.Sequential(nn.Unflatten(1, (1, 2)), nn.Conv3d(1, 2, 2)),
+        nn.MaxPool2d(2),
+        nn.AvgPool2d(3, 1, 1),
+        nn.Upsample((5, 5), mode="bilinear"),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_an_empty_batch_has_the_sizes_of_its_own_call(layer):
+    calls = [torch.randn(batch, 2, height, 4) for batch, height in ((2, 6), (0, 8), (3, 7), (0, 6))]
+    check(layer, *calls, dims=({0: Dim("batch", min=0, max=3), 2: Dim("height", min=6, max=8)},))
+
+
 def test_a_volume_is_convolved_in_one_delegate():
     model = nn.Sequential(nn.Conv3d(2, 4, 3, padding=1), nn.ReLU(), nn.MaxPool3d(2), nn.Conv3d(4, 2, 3, padding=1))
     method = check(model, torch.randn(2, 2, 6, 6, 6), backends=["xnnpack"])

@@ -19,7 +19,7 @@ import ptec
 from ptec.errors import PtecWarning
 
 IMAGES = ({0: Dim("batch", max=3), 2: Dim("height", min=8, max=20)},)
-BATCH = ({0: Dim("batch", max=3)},)
+BATCH = ({0: Dim("batch", min=1, max=3)},)
 ROWS = ({0: Dim("batch", max=4), 1: Dim("length", max=20)},)
 
 

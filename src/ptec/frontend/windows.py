@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
 
 from ptec import ops, shapes
-from ptec.ir import Op, Value
+from ptec.ir import Value
 from ptec.ops import Builder
 from ptec.ops.layers import to_channels_first, to_channels_last
 from ptec.shapes import Dim
@@ -30,20 +29,6 @@ def batched(b: Builder, x: Value, rank: int, layer: Callable[[Value], Value]) ->
     """Applies a layer to an input that may lack its batch axis."""
     result = layer(b.with_rank(x, rank))
     return result if x.rank == rank else b.squeeze(result, 0)
-
-
-def image_layer(b: Builder, op: Op, x: Value, *parameters: Value, **attrs: Any) -> Value:
-    """A convolution or a pooling. It is skipped if the data leave no batch, as XNNPACK then sets no result size."""
-    attrs["channels_last"] = False
-    given = shapes.symbols_in(parameter.shape for parameter in b.function.body.parameters)
-    if shapes.symbols_in(x.shape[:1]) <= given:
-        return b.build(op, x, *parameters, **attrs)
-    assert op.infer
-    dtype, shape = op.infer(x, *parameters, **attrs)
-    if op in (ops.CONV, ops.CONV_TRANSPOSE) and not shapes.symbols_in(shape[1:]):  # These keep the sizes they had.
-        return b.build(op, x, *parameters, **attrs)
-    any_images = shapes.less(0, x.shape[0])
-    return b.branch(any_images, lambda: [b.build(op, x, *parameters, **attrs)], lambda: [b.empty(shape, dtype)])[0]
 
 
 def on_planes(b: Builder, volume: Value, layer: Callable[[Value], Value]) -> Value:

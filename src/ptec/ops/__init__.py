@@ -29,6 +29,7 @@ from ptec.ops.layers import (
     AVG_POOL,
     CONV,
     CONV_TRANSPOSE,
+    IMAGE_LAYERS,
     LAYER_NORM,
     LINEAR,
     MATMUL,
@@ -59,9 +60,9 @@ from ptec.ops.weight import Weight, from_torch, to_torch
 
 __all__ = [
     "ADD", "AMAX", "AMIN", "AND", "ANY", "ARANGE", "ATTENTION", "AVG_POOL", "BIND", "CAST", "CLAMP", "CONCAT", "CONV",
-    "CONV_TRANSPOSE", "DELEGATE", "DIV", "ELU", "EMPTY", "EXPAND", "GELU", "GUARD", "HARDSWISH", "IF", "ITEM", "KERNEL",
-    "LAYER_NORM", "LEAKY_RELU", "LINEAR", "LOOP", "MATMUL", "MAX_POOL", "MEAN", "MUL", "NOT", "OPAQUE_KERNEL", "OR",
-    "PAD", "PERMUTE", "PUT", "REDUCTIONS", "RESHAPE", "RESIZE_BILINEAR", "SCALAR", "SILU", "SLICE", "SOFTMAX", "SUB",
-    "SUM", "TAKE", "WHERE", "WHILE", "WRITE_SLICE", "Builder", "Weight", "broadcast_shape", "element_range",
-    "from_torch", "inverse", "to_torch", "with_dim",
+    "CONV_TRANSPOSE", "DELEGATE", "DIV", "ELU", "EMPTY", "EXPAND", "GELU", "GUARD", "HARDSWISH", "IF", "IMAGE_LAYERS",
+    "ITEM", "KERNEL", "LAYER_NORM", "LEAKY_RELU", "LINEAR", "LOOP", "MATMUL", "MAX_POOL", "MEAN", "MUL", "NOT",
+    "OPAQUE_KERNEL", "OR", "PAD", "PERMUTE", "PUT", "REDUCTIONS", "RESHAPE", "RESIZE_BILINEAR", "SCALAR", "SILU",
+    "SLICE", "SOFTMAX", "SUB", "SUM", "TAKE", "WHERE", "WHILE", "WRITE_SLICE", "Builder", "Weight", "broadcast_shape",
+    "element_range", "from_torch", "inverse", "to_torch", "with_dim",
 ]  # fmt: skip

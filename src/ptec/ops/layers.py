@@ -146,3 +146,5 @@ RESIZE_BILINEAR = Op(
     _resize_type,
     _in_either_layout(lambda x, **attrs: functional.interpolate(x, mode="bilinear", **attrs)),
 )
+
+IMAGE_LAYERS = (CONV, CONV_TRANSPOSE, MAX_POOL, AVG_POOL, RESIZE_BILINEAR)

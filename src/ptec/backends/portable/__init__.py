@@ -20,9 +20,8 @@ def _skip_empty(b: Builder, node: Node) -> Value | None:
 
 _MOVEMENTS = (ops.PAD, ops.TAKE, ops.EXPAND, ops.PERMUTE)
 _LAYERS = (ops.SOFTMAX, ops.LAYER_NORM, ops.LINEAR, ops.MATMUL, *ops.REDUCTIONS)
-_IMAGES = (ops.CONV, ops.CONV_TRANSPOSE, ops.MAX_POOL, ops.AVG_POOL, ops.RESIZE_BILINEAR)
 _EMPTIES = Rules()
-_EMPTIES.on(Trait.ELEMENTWISE, *_MOVEMENTS, *_LAYERS, *_IMAGES)(_skip_empty)
+_EMPTIES.on(Trait.ELEMENTWISE, *_MOVEMENTS, *_LAYERS, *ops.IMAGE_LAYERS)(_skip_empty)
 _RULES = _EMPTIES + corrections.RULES + elementwise.RULES + layers.RULES
 
 

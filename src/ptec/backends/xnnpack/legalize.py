@@ -31,7 +31,7 @@ def _rule(*roots: Op) -> Callable[[Callable[[Builder, Node], Value | None]], Non
     return register
 
 
-@_rule(ops.CONV, ops.CONV_TRANSPOSE, ops.MAX_POOL, ops.AVG_POOL, ops.RESIZE_BILINEAR)
+@_rule(*ops.IMAGE_LAYERS)
 def channels_last(b: Builder, node: Node) -> Value | None:
     """The transposes on either side cancel those of the neighbouring layers."""
     if node["channels_last"] or nodes.image_refusal(node):

@@ -17,7 +17,7 @@ from ptec.shapes.algebra import terms_of
 
 _MOST_NODES = 1000  # With at most four operands each, this keeps under the runtime's 4096 arguments.
 _PRODUCTS = (ops.LINEAR, ops.CONV, ops.CONV_TRANSPOSE, ops.MATMUL)
-_NEEDS_ELEMENTS = (ops.SOFTMAX, ops.MATMUL, ops.MEAN, ops.MAX_POOL, ops.AVG_POOL, ops.RESIZE_BILINEAR)
+_NEEDS_ELEMENTS = (ops.SOFTMAX, ops.MATMUL, ops.MEAN)
 _BOOKKEEPING = (ops.GUARD, ops.ITEM, ops.BIND, ops.IF, ops.LOOP, ops.WHILE, ops.EMPTY, ops.DELEGATE, ops.RESHAPE)
 
 
@@ -29,7 +29,10 @@ def _zeros(function: Function, sizes: Sequence[Dim]) -> set[Dim]:
 
 def _fragile(function: Function, node: Node) -> set[Dim]:
     """The sizes at whose 0 XNNPACK fails, where it should do nothing."""
-    if node.attrs.get("plain", node.op) in _NEEDS_ELEMENTS:
+    op = node.attrs.get("plain", node.op)
+    if op in ops.IMAGE_LAYERS:  # With no images, it takes their height and width from uninitialized memory.
+        return _zeros(function, node.output.shape[:1])
+    if op in _NEEDS_ELEMENTS:
         return _zeros(function, node.output.shape)
     return _zeros(function, node.output.shape[-1:]) if node.op is ops.LINEAR else set()
 

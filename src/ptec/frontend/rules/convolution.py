@@ -14,7 +14,7 @@ from ptec.ops.layers import window_count
 
 def _flat(b: Importer, x: Value, weight: Value, bias: Value | None, groups: int, **geometry: Any) -> Value:
     op = ops.CONV_TRANSPOSE if "extra" in geometry else ops.CONV
-    result = windows.image_layer(b, op, x, weight, *([bias] if bias else []), groups=groups, **geometry)
+    result = b.build(op, x, weight, *([bias] if bias else []), channels_last=False, groups=groups, **geometry)
     windows.guard_fits(b, result.shape[2:])
     return result
 

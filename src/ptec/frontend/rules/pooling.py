@@ -59,7 +59,7 @@ def _pool(b: Importer, op: Op, x: Value, axes: Sequence[_Window]) -> Value:
         if rows == columns == _SINGLE:
             return x
         attrs = dict(zip(("window", "stride", "pads", "dilation"), zip(rows, columns, strict=True), strict=True))
-        return windows.image_layer(b, op, x, **attrs)
+        return b.build(op, x, channels_last=False, **attrs)
 
     def layer(x: Value) -> Value:
         if len(axes) == 1:
