@@ -59,7 +59,7 @@ def test_constants_are_folded_unless_that_bloats_the_file():
         small, large = torch.arange(4.0).sin(), torch.arange(600.0)
         return x * small, (large[:, None] * large).sum() + x
 
-    assert left_of(model, torch.randn(4), stage="optimize") == {"mul": 2, "sum": 1, "reshape": 1, "add": 1}
+    assert left_of(model, torch.randn(4), stage="optimize") == {"mul": 2, "sum": 2, "reshape": 1, "add": 1}
 
 
 def test_transposes_cancel_across_reshapes_and_elementwise_work():
@@ -113,3 +113,12 @@ def test_the_ir_prints_and_a_broken_one_is_caught():
 
     with pytest.raises(AssertionError, match="After import: add .* not defined before it"):
         ptec.compile(exported(lambda x: x.tanh() + 1.5, (torch.randn(3, 2),), [{0: steps}]), _observer=observe)
+
+
+def test_long_sums_keep_their_precision():
+    def model(x):
+        return x.var(), x.mean(0), x.square().sum(), x.T.mean(1)
+
+    torch.manual_seed(0)
+    calls = [torch.rand(rows, 2) * 4 for rows in (5000, 2, 1_000_003, 2048)]
+    check(model, *calls, dims=[{0: Dim("rows", min=2, max=1 << 20)}], tolerance=1e-5)

@@ -1,13 +1,13 @@
 """Rewrites of the IR that hold for every backend."""
 
 from ptec.ir import Function
-from ptec.passes import arithmetic, attention, fusion, layout, quantized, writes
+from ptec.passes import arithmetic, attention, fusion, layout, quantized, summation, writes
 from ptec.passes.cleanup import merge_duplicates, remove_dead
 from ptec.passes.rewrite import Rules, rewrite
 from ptec.passes.schedule import schedule
 from ptec.target import Target
 
-SIMPLIFY = layout.RULES + arithmetic.RULES + fusion.RULES + quantized.RULES + writes.RULES
+SIMPLIFY = layout.RULES + arithmetic.RULES + fusion.RULES + quantized.RULES + summation.RULES + writes.RULES
 
 
 def simplify(function: Function, target: Target, rules: Rules = SIMPLIFY) -> None:
