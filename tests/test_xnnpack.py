@@ -41,3 +41,14 @@ def test_a_long_chain_is_split_between_delegates():
         return x
 
     assert instructions(check(model, torch.randn(3), backends=["xnnpack"]).program) == ["delegate"] * 2
+
+
+def test_the_inverse_root_of_zero_is_infinite():
+    check(lambda degrees: (degrees.rsqrt(), degrees**-0.5), torch.tensor([4.0, 0.0, 2.0]))
+
+
+def test_infinities_and_nans_reach_the_model_s_own_tests_for_them():
+    def model(x):
+        return (x.log().relu() * 2).nan_to_num(5.0), (1 / x).sqrt().isinf(), x.sqrt().exp().isnan()
+
+    check(model, torch.tensor([4.0, 0.0, -2.0]))

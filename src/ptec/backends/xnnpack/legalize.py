@@ -13,6 +13,7 @@ from ptec.ops import Builder
 from ptec.ops.elementwise import BY_NAME
 from ptec.ops.layers import to_channels_first, to_channels_last
 from ptec.passes import Rules
+from ptec.passes.arithmetic import uniform
 from ptec.shapes import equal, lower, product, select, upper
 
 RULES = Rules()
@@ -114,6 +115,14 @@ def tanh_gelu(b: Builder, node: Node) -> Value | None:
 @_rule(BY_NAME["reciprocal"])
 def reciprocal(b: Builder, node: Node) -> Value:
     return b.div(1, node.inputs[0])
+
+
+@_rule(BY_NAME["rsqrt"])
+def inverse_root_of_zero(b: Builder, node: Node) -> Value | None:
+    """XNNPACK's own gives NaN for 0, so it is kept for normalizations, which add an epsilon first."""
+    [x] = node.inputs
+    has_epsilon = x.node and x.op is ops.ADD and any((uniform(term) or 0) > 0 for term in x.node.inputs)
+    return None if has_epsilon else b.div(1, b.elementwise("sqrt", x))
 
 
 @_rule(ops.SOFTMAX)

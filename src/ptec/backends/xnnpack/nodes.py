@@ -10,7 +10,7 @@ from ptec import ops
 from ptec.backends.xnnpack import halves, schema
 from ptec.backends.xnnpack.blob import Blob
 from ptec.dtypes import HALVES, DType
-from ptec.ir import Node, Op, Value
+from ptec.ir import Node, Op, Trait, Value
 from ptec.ops import Weight
 from ptec.ops.elementwise import BY_NAME
 from ptec.ops.quantized import stored
@@ -29,6 +29,8 @@ class _Kind(NamedTuple):
 
 
 _KINDS: dict[Op, _Kind] = {}
+_LOSE_SPECIAL_VALUES = ("sqrt", "rsqrt", "exp", "log", "clamp", "minimum", "maximum")
+_FURTHEST_TEST = 6
 _FURTHER_TYPES = {ops.CAST: {DType.float16}, ops.PERMUTE: HALVES}
 
 
@@ -57,10 +59,21 @@ def tensor_refusal(node: Node) -> str | None:
     return None
 
 
+def _is_tested(x: Value, steps: int) -> bool:
+    """Whether `isnan` or `isinf` looks at `x`, or at what a few steps make of each of its elements."""
+    return steps > 0 and any(
+        user.op.name in ("isnan", "isinf")
+        or (user.op.traits & (Trait.ELEMENTWISE | Trait.MOVES) and _is_tested(user.output, steps - 1))
+        for user in x.users
+    )
+
+
 def refusal(node: Node) -> str | None:
     """Why XNNPACK cannot take the node, or None if it can."""
     if node.op not in _KINDS:
         return "XNNPACK has no such operation"
+    if node.op.name in _LOSE_SPECIAL_VALUES and _is_tested(node.output, _FURTHEST_TEST):
+        return "the model tests its result for NaN or infinity, which XNNPACK does not keep"
     kind = _KINDS[node.op]
     return (None if kind.any_type else tensor_refusal(node)) or kind.refusal(node)
 
