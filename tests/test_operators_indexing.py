@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import check, compiled, exported
 from torch.export import Dim
 from torch.nn import functional
 
 import ptec
+from tests.support import check, compiled, exported
 
 ROWS = {0: Dim("n", min=1, max=40)}
 
@@ -108,3 +108,15 @@ def test_masks():
 def test_a_selection_that_export_bounds_wrongly_is_refused():
     with pytest.raises(ptec.PtecError, match="expand it first"):
         compiled(exported(torch.masked_select, (torch.randn(3), torch.ones(2, 3, dtype=torch.bool))))
+
+
+def test_an_embedding_with_a_largest_norm():
+    table = torch.nn.Embedding(9, 4, max_norm=1.5).requires_grad_(False)
+    check(table, *(torch.randint(9, (n,)) for n in (5, 1, 40)), dims=[ROWS])
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_first": True, "padding_value": 2.0, "padding_side": "left"}])
+def test_padding_sequences_of_any_lengths(options):
+    calls = [(torch.randn(n, 2), torch.randn(m, 2)) for n, m in ((3, 5), (9, 2), (4, 4))]
+    dims = [{0: Dim.DYNAMIC(max=9)}, {0: Dim.DYNAMIC(max=9)}]
+    check(lambda *rows: torch.nn.utils.rnn.pad_sequence(list(rows), **options), *calls, dims=dims)

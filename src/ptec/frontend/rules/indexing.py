@@ -55,6 +55,15 @@ def embedding(b: Importer, table: Value, index: Value, *_: Any) -> Value:
     return b.take(table, 0, index)
 
 
+@rule("embedding_renorm_", "embedding_renorm")
+def limit_row_norms(b: Importer, table: Value, index: Value, most: float, order: float) -> Value:
+    index = flat(b, index)
+    rows = b.take(table, 0, index)
+    norms = b.aten("linalg_vector_norm", rows, order, [1], True)
+    scales = b.where(b.elementwise("gt", norms, most), b.div(most, b.add(norms, 1e-7)), 1)
+    return b.put(table, 0, index, b.mul(rows, scales))
+
+
 @rule("index_select.default", exact=True)
 def index_select(b: Importer, x: Value, axis: int, index: Value) -> Value:
     return b.take(x, axis, b.with_rank(index, 1)) if x.rank else x

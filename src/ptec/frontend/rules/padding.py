@@ -1,7 +1,7 @@
-"""Padding that repeats elements of the input: reflected, replicated or wrapped around."""
+"""Padding that reflects, replicates or wraps the input around, and padding sequences to one length."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from ptec import shapes
@@ -63,6 +63,16 @@ def pad_from_input(mode: str, b: Importer, x: Value, amounts: Sequence[Dim]) -> 
 @rule("pad", exact=True)
 def pad(b: Importer, x: Value, amounts: Sequence[Dim], mode: str, _value: Any) -> Any:
     return NotImplemented if mode == "constant" else pad_from_input(mode, b, x, amounts)
+
+
+@rule("pad_sequence", exact=True)
+def pad_sequences(b: Importer, sequences: Sequence[Value], batch_first: bool, value: float, side: str) -> Value:
+    longest = reduce(maximum, (x.shape[0] for x in sequences))
+    padded = []
+    for x in sequences:
+        filler = b.full((maximum(longest - x.shape[0], 0), *x.shape[1:]), value, x.dtype)
+        padded.append(b.respell(b.concat([x, filler] if side == "right" else [filler, x], 0), (longest, *x.shape[1:])))
+    return b.stack(padded, 0 if batch_first else 1)
 
 
 rule(*(f"reflection_pad{count}d" for count in (1, 2, 3)), exact=True)(partial(pad_from_input, "reflect"))
