@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 import warnings
@@ -151,6 +152,13 @@ def test_the_line_that_fixes_a_dynamic_size_is_named(dim):
 
     with pytest.raises(ptec.PtecError, match=r"test_api.py:\d+ \(return x.reshape\(2, 3\)\) needs .* == 6"):
         exported(model, (torch.randn(6),), [{0: dim}])
+
+
+def test_python_s_own_functions_of_a_size_leave_it_dynamic():
+    def model(x):
+        return x.view(len(x), -1) / math.sqrt(x.shape[0]) + int(x.shape[0])
+
+    check(model, *(torch.randn(n, 2, 3) for n in (3, 1, 8)), dims=[{0: rows}])
 
 
 def test_a_branch_on_data_is_explained():

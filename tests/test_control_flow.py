@@ -87,6 +87,31 @@ def test_no_grad_and_disabled_autocast_are_looked_through():
     check(model, torch.randn(3), torch.randn(3))
 
 
+def test_autocast_gives_eager_s_types():
+    weight = torch.randn(5, 4)
+
+    def model(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return nn.functional.linear(x, weight).relu()
+
+    check(model, torch.randn(3, 4), torch.randn(8, 4), dims=[{0: rows}], tolerance=1e-2)
+
+
+def test_vmap_keeps_sizes_dynamic_and_state_in_place():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(4, 3)
+            self.register_buffer("total", torch.ones(3, 3))
+
+        def forward(self, x):
+            squares = torch.vmap(torch.outer)(*[self.gru(x)[0]] * 2)
+            self.total.add_(squares.sum(0))
+            return squares + self.total
+
+    check(Model(), *(torch.randn(n, 4) for n in (3, 1, 8)), dims=[{0: Dim("rows", min=1, max=8)}])
+
+
 def test_sizes_from_data_may_be_zero():
     def model(x, weight):
         kept = x[x[:, 0] > 0]

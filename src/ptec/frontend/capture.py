@@ -112,7 +112,7 @@ def _explained(error: Exception, size_lines: dict[str, str]) -> ExportError | Sh
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """PyTorch prints whole graphs and tracebacks on the way to errors that we report ourselves."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
@@ -160,24 +160,22 @@ def export(
     _warn_if_training(model)
     args, kwargs = _distinct((tuple(args), kwargs and dict(kwargs)))
     size_lines: dict[str, str] = {}
-    errors: list[Exception] = []
+    failures: list[tuple[Exception, dict[str, str]]] = []
     with (
         whole_recurrent_layers(),
         proving_constraints(),
         _watching_sizes(size_lines),
         _whole_stacks(),
-        _quiet(),
+        quiet(),
         _unchanged(model),
     ):
-        # Strict mode follows more code that depends on data, but is slower and rejects more Python.
+        # Strict mode follows more code that depends on data or sizes, as `len(x)` does, but rejects more Python.
         for strict in (False, True):
             try:
                 return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
             except Exception as error:  # The model's own code runs here, and may raise anything.
-                errors.append(error)
-                if _is_about_dims(error):
-                    break
-    raise _explained(errors[0], size_lines) from errors[0]
+                failures.append((error, dict(size_lines)))
+    raise _explained(*failures[0]) from failures[0][0]
 
 
 def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
@@ -186,7 +184,7 @@ def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
     if not zipfile.is_zipfile(path):
         raise BadFileError(f"{path} is not a whole .pt2 file: it is {files.describe(path)}. Use torch.export.save.")
     try:
-        with _quiet(), warnings.catch_warnings(), path.open("rb") as file:
+        with quiet(), warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")
             return torch.export.load(file)
     except Exception as error:  # The loader raises every kind of error on a damaged archive.

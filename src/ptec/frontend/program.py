@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 from ptec.errors import ShapeError, UnsupportedError
 from ptec.frontend import rules as _rules  # noqa: F401 (importing registers them)
+from ptec.frontend import transforms
 from ptec.frontend.aliasing import Variable
 from ptec.frontend.assumptions import guard_assumptions
 from ptec.frontend.complex_pairs import is_complex
@@ -156,6 +157,7 @@ class _ProgramImport:
 
 def import_program(programs: dict[str, ExportedProgram], target: Target, bounds: dict[str, Bounds]) -> list[Function]:
     """One function for each method. What any of them changes is state in all."""
+    programs = {name: transforms.applied(program) for name, program in programs.items()}
     shared = SharedState(programs.values())
     while True:
         refusals = Refusals()

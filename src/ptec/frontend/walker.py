@@ -120,7 +120,8 @@ class Walker:
         try:
             return self._call(node, env)
         except UnsupportedError as error:
-            self.refusals.add(str(node.target).removesuffix(".default"), str(error), self.b.origin)
+            name = node.target if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node.target)
+            self.refusals.add(str(name).removesuffix(".default"), str(error), self.b.origin)
             return map_aggregate(node.meta.get("val"), self._stand_in)
 
     def _stand_in(self, fake: Any) -> Any:

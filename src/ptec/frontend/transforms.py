@@ -1,0 +1,29 @@
+"""`vmap` and autocast, which export records as switches that change what the operators between them mean."""
+
+import warnings
+from contextlib import suppress
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from ptec.frontend.capture import quiet
+from ptec.frontend.recurrent_patch import whole_recurrent_layers
+
+
+def _is_switch(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    return name == "_vmap_increment_nesting" or (name == "wrap_with_autocast" and bool(node.args[2]))
+
+
+def applied(program: ExportedProgram) -> ExportedProgram:
+    """The program in plain operators. Only tracing it again gives those, so that is done only if it has a switch."""
+    graphs = (module.graph for module in program.graph_module.modules() if isinstance(module, fx.GraphModule))
+    if any(_is_switch(node) for graph in graphs for node in graph.nodes):
+        # If PyTorch fails, in whatever way, the import refuses the switch and names its line.
+        with suppress(Exception), whole_recurrent_layers(), quiet(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            plain = program.run_decompositions({})
+            plain._guards_code = program._guards_code
+            plain._range_constraints = plain.range_constraints | program.range_constraints
+            return plain
+    return program
