@@ -5,11 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from many_layers import Each
-from support import check, instructions
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
+
+from tests.many_layers import Each
+from tests.support import check, instructions
 
 
 def images(count, dynamic, channels=4):

@@ -4,8 +4,6 @@ import copy
 
 import pytest
 import torch
-from many_layers import Each
-from support import BACKENDS, Loaded, assert_same, check, cloned, compiled, exported
 from torch import nn
 from torch.export import Dim
 from torch.export.experimental import _export_forward_backward
@@ -13,6 +11,8 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 import ptec
+from tests.many_layers import Each
+from tests.support import BACKENDS, Loaded, assert_same, check, cloned, compiled, exported
 
 
 class Tracking(nn.Module):

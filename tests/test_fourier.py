@@ -4,14 +4,14 @@ from functools import partial
 
 import pytest
 import torch
-from many_layers import Each
-from support import check, compiled, exported
 from torch import fft, nn
 from torch._higher_order_ops.scan import scan
 from torch.export import Dim
 from torch.utils._pytree import tree_map
 
 import ptec
+from tests.many_layers import Each
+from tests.support import check, compiled, exported
 
 
 def reals(tree):

@@ -4,9 +4,10 @@ import copy
 
 import pytest
 import torch
-from quantization import float_share, frozen
-from support import Loaded, assert_same, compiled, exported, instructions
 from torch import nn
+
+from tests.quantization import float_share, frozen
+from tests.support import Loaded, assert_same, compiled, exported, instructions
 
 
 class Transposed(nn.Module):

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from support import BACKENDS, Loaded, assert_same, check, compiled, exported
 from torch.export import Dim
 
 import ptec
 from ptec.pte.model import KernelCall
 from ptec.target.selective import operator_list
+from tests.support import BACKENDS, Loaded, assert_same, check, compiled, exported
 
 LIBRARY = torch.library.Library("ptec_test", "DEF")
 LIBRARY.define("blend(Tensor x, Tensor? y, SymInt[] sizes, float gain, str mode='a') -> (Tensor, Tensor)")

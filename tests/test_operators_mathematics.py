@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-from support import BACKENDS, Loaded, check, compiled, exported, instructions
 from torch import linalg, special
 from torch.export import Dim
 from torch.nn import functional
 
 import ptec
+from tests.support import BACKENDS, Loaded, check, compiled, exported, instructions
 
 ROWS = {0: Dim("n", min=1, max=40)}
 

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from support import check, compiled, exported, instructions
 from torch.export import Dim
 
 import ptec
+from tests.support import check, compiled, exported, instructions
 
 COLUMNS = [{1: Dim("n", min=1, max=70)}]
 

@@ -4,8 +4,6 @@ import copy
 
 import pytest
 import torch
-from quantization import assert_close_codes, float_share, frozen
-from support import BACKENDS, Loaded, assert_same, check, compiled, exported, instructions
 from torch import nn
 from torch.export import Dim
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, IntxWeightOnlyConfig, quantize_
@@ -13,6 +11,8 @@ from torchao.quantization.granularity import PerAxis, PerGroup
 
 import ptec
 from ptec.errors import PtecWarning
+from tests.quantization import assert_close_codes, float_share, frozen
+from tests.support import BACKENDS, Loaded, assert_same, check, compiled, exported, instructions
 
 RECIPES = {"int8": (torch.int8, PerAxis(0), None), "8da4w": (torch.int4, PerGroup(32), torch.bfloat16)}
 ROWS = {0: Dim("batch", max=4), 1: Dim("length", max=40)}

@@ -5,8 +5,6 @@ import copy
 import pytest
 import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
-from quantization import assert_close_codes, float_share, frozen
-from support import BACKENDS, Loaded, assert_same, check, compiled, exported, instructions
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
@@ -17,6 +15,8 @@ from torchao.quantization.pt2e.quantizer.embedding_quantizer import EmbeddingQua
 
 import ptec
 from ptec.errors import PtecWarning
+from tests.quantization import assert_close_codes, float_share, frozen
+from tests.support import BACKENDS, Loaded, assert_same, check, compiled, exported, instructions
 
 IMAGES = ({0: Dim("batch", max=3), 2: Dim("height", min=8, max=20)},)
 BATCH = ({0: Dim("batch", min=1, max=3)},)

@@ -5,13 +5,13 @@ from itertools import product
 
 import pytest
 import torch
-from many_layers import Each
-from support import check, compiled, exported, instructions
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
 import ptec
+from tests.many_layers import Each
+from tests.support import check, compiled, exported, instructions
 
 PLANE = ({2: Dim.DYNAMIC(min=6, max=40), 3: Dim.DYNAMIC(min=6, max=40)},)
 SMOOTH = {1: ["linear"], 2: ["bilinear", "bicubic"], 3: ["trilinear"]}

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from support import check
 from torch.export import Dim
+
+from tests.support import check
 
 DIMS = ({0: Dim("rows", max=5)}, None)
 
