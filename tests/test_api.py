@@ -161,6 +161,16 @@ def test_python_s_own_functions_of_a_size_leave_it_dynamic():
     check(model, *(torch.randn(n, 2, 3) for n in (3, 1, 8)), dims=[{0: rows}])
 
 
+def test_the_layout_of_a_slice_does_not_limit_its_size():
+    def model(x, table):
+        table[:, : x.shape[0]] = x.T
+        x = x.clone()
+        x[:, 1:] += x[:, :-1].clone()
+        return x, table[:, : x.shape[0]] + 1, x[:, 0].topk((x.shape[0] + 1) // 2)[0]
+
+    check(model, *((torch.randn(n, 3), torch.randn(3, 8)) for n in (5, 8, 1, 2)), dims=[{0: rows}, None])
+
+
 def test_a_branch_on_data_is_explained():
     def model(x):
         return x if x.sum() > 0 else -x

@@ -8,8 +8,9 @@ import sys
 import traceback
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, redirect_stderr
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, suppress
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 from unittest import mock
@@ -22,9 +23,11 @@ from torch.utils import _pytree as pytree
 
 from ptec import files
 from ptec.errors import BadFileError, ExportError, PtecWarning, ShapeError
+from ptec.frontend.assignments import Assignments
 from ptec.frontend.constraints import proving_constraints
 from ptec.frontend.origins import is_users
 from ptec.frontend.recurrent_patch import PACKED_ADVICE, whole_recurrent_layers
+from ptec.frontend.strides import free_strides
 
 _TRAINING = "The model is in training mode, so dropout and batch normalization act as in training. Call .eval() first."
 _MODE_SENSITIVE = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._NormBase)
@@ -67,7 +70,7 @@ def _watching_sizes(lines: dict[str, str]) -> Iterator[None]:
         sources = {s: env.var_to_sources[s][0].name for s in guard.free_symbols if env.var_to_sources.get(s)}
         names = {s: type(s)(env.source_name_to_debug_name.get(name, name)) for s, name in sources.items()}
         is_routine = getattr(guard, "rel_op", "") == "!=" and guard.rhs in (0, 1) and "Mod" not in str(guard)
-        if names and not is_routine and (line := _users_line(stack)):
+        if names and not is_routine and "suppressed" not in prefix and (line := _users_line(stack)):
             named = guard.xreplace(names)
             text = f"{named.lhs} {named.rel_op} {named.rhs}" if hasattr(named, "rel_op") else str(named)
             lines.setdefault(text, line)
@@ -118,7 +121,7 @@ def quiet() -> Iterator[None]:
     logging.disable(logging.CRITICAL)
     try:
         with redirect_stderr(io.StringIO()), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"The tensor attributes? self\S*_flat_weights")  # Every RNN has these.
+            warnings.filterwarnings("ignore", "The tensor attributes? ")  # `Assignments` tells which of them matter.
             yield
     finally:
         logging.disable(level)
@@ -145,6 +148,18 @@ def _distinct(examples: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, examples)
 
 
+def _in_either_mode(run: Callable[[bool], ExportedProgram]) -> ExportedProgram:
+    """Strict mode follows more code that depends on data or sizes, as `len(x)` does, but rejects more Python."""
+    size_lines: dict[str, str] = {}
+    try:
+        with _watching_sizes(size_lines):
+            return run(False)
+    except Exception as error:  # The model's own code runs here, and may raise anything.
+        with suppress(Exception):
+            return run(True)
+        raise _explained(error, size_lines) from error
+
+
 def export(
     model: torch.nn.Module,
     args: tuple[Any, ...],
@@ -159,23 +174,12 @@ def export(
         raise ExportError(f"The example arguments must be a tuple, such as (x,), not {type(args).__name__}.")
     _warn_if_training(model)
     args, kwargs = _distinct((tuple(args), kwargs and dict(kwargs)))
-    size_lines: dict[str, str] = {}
-    failures: list[tuple[Exception, dict[str, str]]] = []
-    with (
-        whole_recurrent_layers(),
-        proving_constraints(),
-        _watching_sizes(size_lines),
-        _whole_stacks(),
-        quiet(),
-        _unchanged(model),
-    ):
-        # Strict mode follows more code that depends on data or sizes, as `len(x)` does, but rejects more Python.
-        for strict in (False, True):
-            try:
-                return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
-            except Exception as error:  # The model's own code runs here, and may raise anything.
-                failures.append((error, dict(size_lines)))
-    raise _explained(*failures[0]) from failures[0][0]
+    assignments = Assignments(model)
+    run = partial(torch.export.export, model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    with whole_recurrent_layers(), proving_constraints(), free_strides(), _whole_stacks(), quiet(), _unchanged(model):
+        program = _in_either_mode(partial(assignments.export, run))
+    assignments.report(program)
+    return program
 
 
 def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from ptec import shapes
@@ -31,8 +31,8 @@ def _round(a: Any, digits: int | None = None) -> Any:
 SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg")},
     **{name: partial(apply, name) for name in ("floor", "ceil", "trunc", "lt", "le", "eq")},
-    **dict.fromkeys(("sym_min", "min"), shapes.minimum),
-    **dict.fromkeys(("sym_max", "max"), shapes.maximum),
+    **dict.fromkeys(("sym_min", "min"), lambda *operands: reduce(shapes.minimum, operands)),
+    **dict.fromkeys(("sym_max", "max"), lambda *operands: reduce(shapes.maximum, operands)),
     **dict.fromkeys(("sym_float", "float"), shapes.to_float),
     **dict.fromkeys(("sym_int", "int"), partial(apply, "trunc")),
     **dict.fromkeys(("sym_not", "not_"), shapes.negate),

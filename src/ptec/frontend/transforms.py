@@ -22,7 +22,7 @@ def applied(program: ExportedProgram) -> ExportedProgram:
         # If PyTorch fails, in whatever way, the import refuses the switch and names its line.
         with suppress(Exception), whole_recurrent_layers(), quiet(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            plain = program.run_decompositions({})
+            plain: ExportedProgram = program.run_decompositions({})
             plain._guards_code = program._guards_code
             plain._range_constraints = plain.range_constraints | program.range_constraints
             return plain
