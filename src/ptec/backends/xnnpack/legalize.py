@@ -14,12 +14,10 @@ from ptec.ops.elementwise import BY_NAME
 from ptec.ops.layers import to_channels_first, to_channels_last
 from ptec.passes import Rules
 from ptec.passes.arithmetic import uniform
-from ptec.shapes import equal, lower, product, select, upper
+from ptec.shapes import lower, product
 
 RULES = Rules()
 _WIDEST_DOT = 4096
-_FEW_ROWS = 16
-_HEAVY_BYTES = 1 << 18
 _NARROW_ROW = 256
 _MOST_PATCH_BYTES = 1 << 26
 _NO_HEIGHT = {"stride": 1, "dilation": 1, "pads": (0, 0), "extra": 0}
@@ -73,24 +71,6 @@ def convolve_by_product(b: Builder, node: Node) -> Value | None:
     rows = b.reshape(weight, (1, groups, weight.shape[0] // groups, patches[2]))
     result = b.reshape(b.matmul(rows, columns), node.output.shape)
     return b.add(result, b.reshape(bias[0], (weight.shape[0], *[1] * len(window)))) if bias else result
-
-
-@_rule(ops.LINEAR)
-def two_rows_singly(b: Builder, node: Node) -> Value | None:
-    """XNNPACK has kernels for one row and for six or seven, so a recurrent step on two rows would pay for seven.
-
-    A strided convolution takes its images one at a time. Two rows become two images, and any other number one.
-    """
-    (x, weight, *bias), rows = node.inputs, product(node.inputs[0].shape[:-1])
-    if node.block is b.function.body or not 1 <= lower(rows) <= 2 <= upper(rows) <= _FEW_ROWS:
-        return None
-    if not all(part.is_constant for part in (weight, *bias)) or weight.type.max_bytes < _HEAVY_BYTES:
-        return None
-    is_pair = equal(rows, 2)
-    images = b.respell(x, (select(is_pair, 2, 1), 1, select(is_pair, 1, rows), x.shape[-1]))
-    geometry = {"stride": (2, 1), "dilation": (1, 1), "pads": ((0, 0), (0, 0)), "groups": 1, "channels_last": True}
-    result = b.build(ops.CONV, images, b.reshape(weight, (*weight.shape, 1, 1)), *bias, **geometry)
-    return b.respell(result, node.output.shape)
 
 
 @_rule(ops.LAYER_NORM)
