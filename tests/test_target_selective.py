@@ -2,7 +2,7 @@ import pytest
 
 from ptec.errors import BadFileError, PtecError, PtecWarning
 from ptec.target import Target
-from ptec.target.selective import cmake_options, operator_list, parse_operators, read_operators
+from ptec.target.selective import operator_list, parse_operators, read_operators
 
 BOTH = {"aten::add.out", "my::twice.out"}
 
@@ -54,9 +54,8 @@ def test_a_bad_file_is_named(tmp_path, contents):
 def test_the_list_for_a_file_gives_a_target_with_its_kernels():
     called = ["aten::mul.out", "aten::sym_size.int", "aten::linear.out", "aten::mul.out", "llama::custom_sdpa.out"]
     assert operator_list(called) == "aten::linear.out,aten::mul.out,llama::custom_sdpa.out"
-    options = cmake_options(called)
-    assert options[1:] == ["-DEXECUTORCH_BUILD_KERNELS_OPTIMIZED=ON", "-DEXECUTORCH_BUILD_KERNELS_LLM=ON"]
-    target = Target(operators=parse_operators(" ".join(options)))
+    options = f"-DEXECUTORCH_SELECT_OPS_LIST={operator_list(called)} -DEXECUTORCH_BUILD_KERNELS_OPTIMIZED=ON"
+    target = Target(operators=parse_operators(options))
     assert all(map(target.kernel, called))
     assert target.kernel("aten::add.out") is None
     assert target.for_functional("aten::add.Tensor") is None

@@ -29,5 +29,5 @@ def out_variant(op: OpOverload, target: Target) -> Kernel:
             if not target.selects(name):
                 raise UnsupportedError(f"{name} is not in the list of the target's operators")
             dtypes = {parameter.name: frozenset(DType) for parameter in parameters + outs}
-            return target.kernel(name) or Kernel(name, parameters, outs, "custom", target.release, None, dtypes, (), "")
+            return target.kernel(name) or Kernel(name, parameters, outs, "custom", target.release, None, dtypes, ())
     raise UnsupportedError(f"it has no out variant; define {op._schema.name}.out, and register it with the runtime")

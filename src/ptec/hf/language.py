@@ -115,5 +115,4 @@ def language_model(name: str, model: Any, max_length: int, tokenizer: Any) -> So
         decoder,
         lambda eager: eager.trials(1, 1, chunk, 1, 37, 1),
         _constant_methods(decoder, tokenizer),
-        is_language_model=True,
     )

@@ -26,7 +26,6 @@ class Source:
     module: Module
     trials_of: Callable[[Any], Iterator[Trial]]  # Takes `module`, or a quantized copy.
     constant_methods: dict[str, Any] = field(default_factory=dict)
-    is_language_model: bool = False
     tokenizer_json: str | None = None
     quantize: str | None = None  # For the compiler to do.
 

@@ -26,10 +26,8 @@ class Kernel:
     functional: str | None  # The functional overload with the same parameters.
     dtypes: Mapping[str, frozenset[DType]]  # By the name of a parameter or out.
     limits: tuple[Limit, ...]
-    caveat: str  # Data on which it differs from eager.
     in_place: bool = False  # The first out may coincide exactly with any input of its shape and dtype.
     updates_self: bool = False  # The out may coincide exactly with `self`, if no other input overlaps that.
-    temp_memory: bool = False  # It needs the runtime's temporary allocator.
 
     def __repr__(self) -> str:
         return self.name

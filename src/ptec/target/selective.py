@@ -13,12 +13,8 @@ from ptec.target.table import rows
 
 _NAME = re.compile(r"(\w+::)?[A-Za-z_]\w*(\.\w+)?")
 _YAML = re.compile(r"^\s*(- |\w+:(\s|$))", re.MULTILINE)
+_LIBRARY_OPTION = "-DEXECUTORCH_BUILD_KERNELS_"
 _LIST_OPTION = "-DEXECUTORCH_SELECT_OPS_LIST="
-_LIBRARY_OPTIONS = {
-    "optimized": "-DEXECUTORCH_BUILD_KERNELS_OPTIMIZED=ON",
-    "quantized": "-DEXECUTORCH_BUILD_KERNELS_QUANTIZED=ON",
-    "llama": "-DEXECUTORCH_BUILD_KERNELS_LLM=ON",
-}
 
 
 def read_operators(path: str | os.PathLike[str]) -> frozenset[str] | None:
@@ -43,7 +39,7 @@ def parse_operators(text: str) -> frozenset[str] | None:
         names = _from_yaml(text)
     else:
         words = re.split(r"""[\s,"']+""", re.sub(r"#.*", "", text))
-        names = [word.removeprefix(_LIST_OPTION) for word in words if word not in _LIBRARY_OPTIONS.values()]
+        names = [word.removeprefix(_LIST_OPTION) for word in words if not word.startswith(_LIBRARY_OPTION)]
         names = [name for name in names if name]
     if names is None:
         return None
@@ -95,11 +91,3 @@ def _library(name: str) -> str | None:
 def operator_list(called: Iterable[str]) -> str:
     """The value of EXECUTORCH_SELECT_OPS_LIST for a file that calls these operators. Every build has the primitives."""
     return ",".join(sorted({name for name in called if _library(name) != "prim"}))
-
-
-def cmake_options(called: Iterable[str]) -> list[str]:
-    """The CMake options that give a runtime these operators: the list, and the kernel libraries that hold them."""
-    names = set(called)
-    libraries = set(map(_library, names))
-    switches = [option for library, option in _LIBRARY_OPTIONS.items() if library in libraries]
-    return [_LIST_OPTION + operator_list(names), *switches]

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptec.dtypes import FLOATS, HALVES, INTEGERS, DType
-from ptec.target.caveats import CAVEATS
 from ptec.target.kernel import Kernel, Parameter
 from ptec.target.limits import LIMITS
 from ptec.target.names import matches
@@ -67,7 +66,6 @@ def find(name: str) -> Kernel | None:
         functional=row.functional or None,
         dtypes={key: _dtypes(text) for key, _, text in (item.rpartition("=") for item in row.dtypes.split())},
         limits=tuple(limit for limit in LIMITS if matches(name, limit.kernels)),
-        caveat=" ".join(text for kernels, text in CAVEATS if matches(name, kernels)),
         **dict.fromkeys(row.flags.split(), True),
     )
 
