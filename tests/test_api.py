@@ -171,6 +171,18 @@ def test_the_layout_of_a_slice_does_not_limit_its_size():
     check(model, *((torch.randn(n, 3), torch.randn(3, 8)) for n in (5, 8, 1, 2)), dims=[{0: rows}, None])
 
 
+@pytest.mark.parametrize("test", [lambda n: n == 1, lambda n: n > 1])
+def test_a_branch_that_a_size_of_one_would_take_is_warned_about(test):
+    def model(x):
+        return x * 2 if test(x.shape[0]) else x + 1
+
+    with pytest.warns(UserWarning, match=r"test_api.py:\d+ goes the other way for a size of 1"):
+        exported(model, (torch.ones(3),), [{0: rows}])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        check(model, torch.ones(3), torch.ones(2), dims=[{0: Dim("rows", min=2, max=8)}])
+
+
 def test_a_branch_on_data_is_explained():
     def model(x):
         return x if x.sum() > 0 else -x

@@ -40,14 +40,38 @@ def accumulate(self, x):
     return self.front * self.back
 
 
-@pytest.mark.parametrize("step", [delay, trade, accumulate])
+def register_again(self, x):
+    self.register_buffer("front", self.front + x, persistent=False)
+    return self.front
+
+
+def through_data(self, x):
+    self.front.data.add_(x.data)
+    self.back.data = self.back * self.front
+    return self.back + 1
+
+
+@pytest.mark.parametrize("step", [delay, trade, accumulate, register_again, through_data])
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_an_assigned_buffer_is_state(step, is_nested):
     model = nn.Sequential(Holder(step), Holder(step)) if is_nested else Holder(step)
     before = [(buffer, buffer.clone()) for buffer in model.buffers()]
     check(model, *torch.randn(4, 3))
     assert all(now is old and now.equal(copy) for now, (old, copy) in zip(model.buffers(), before, strict=True))
+    assert len(model.state_dict()) == len(before)
     assert not model._forward_hooks and not model._forward_pre_hooks
+
+
+def test_tensors_in_a_list_keep_their_values_while_they_are_traced():
+    model = Holder(lambda self, x: self.rows[0].mul_(0.5) + x, rows=[torch.ones(3)])
+    check(model, *torch.randn(3, 3))
+    assert model.rows[0].tolist() == [1, 1, 1]
+
+
+def test_a_tensor_that_strict_export_lost_is_named():
+    program = torch.export.export(Holder(lambda self, x: x + self.front.data.add_(1)), (torch.ones(3),), strict=True)
+    with pytest.raises(ptec.PtecError, match="lost track of .*detach"):
+        ptec.compile(program)
 
 
 def test_strict_mode_is_not_taken_where_it_would_drop_an_assignment():

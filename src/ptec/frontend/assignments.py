@@ -5,21 +5,25 @@ each assigned buffer is overwritten as the call ends, and the user is told of wh
 """
 
 import re
+import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram, _trace
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from ptec.errors import ExportError, PtecWarning
+from ptec.frontend.origins import is_users
 
 _STANDARD = frozenset(vars(torch.nn.Module()))
-_DROPPED = re.compile(r"we found certain side effects.*?(\S*_buffers)")
+_DROPPED = re.compile(r"we found certain side effects.*\._buffers")
+_DATA: Any = torch.Tensor.data
 _MOST_NAMED = 5
 
 
@@ -38,37 +42,71 @@ def _fits(old: Any, new: Any) -> bool:
     return (old.dtype, old.ndim) == (new.dtype, new.ndim) and statically_known_true(sym_eq(old.shape, new.shape))
 
 
+def _by_prefix(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return {f"{path}.".lstrip("."): module for path, module in model.named_modules()}
+
+
+def plain_attributes(model: torch.nn.Module) -> dict[str, list[Any]]:
+    """What each attribute holds, in any containers, if it is not a parameter, a buffer or a module."""
+    return {
+        path + name: pytree.tree_leaves(value)
+        for path, module in _by_prefix(model).items()
+        for name, value in vars(module).items()
+        if name not in _STANDARD and not _is_derived(module, name)
+    }
+
+
+def _get_data(x: torch.Tensor) -> Any:
+    """Export loses track of a tensor that is reached through `.data`."""
+    return x.detach() if is_users(sys._getframe(1).f_code.co_filename) else _DATA.__get__(x)
+
+
+def _set_data(x: torch.Tensor, new: torch.Tensor) -> None:
+    if not is_users(sys._getframe(1).f_code.co_filename):
+        _DATA.__set__(x, new)
+    elif _fits(x, new):
+        x.detach().copy_(new)
+    else:
+        raise ExportError("`.data` is assigned a tensor of another shape or type. Use a new variable.")
+
+
+@contextmanager
+def _refusing_dropped_buffers() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    if any(_DROPPED.search(str(warning.message)) for warning in caught):
+        raise ExportError("Strict mode would drop the assignment of a buffer.")
+
+
 class Assignments:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
-        self._modules = {f"{path}.".lstrip("."): module for path, module in model.named_modules()}
+        self._modules = _by_prefix(model)
         self._buffers: dict[tuple[str, str], Any] = {}
         self._attributes: dict[str, list[Any]] = {}
+        self._unsaved: dict[str, set[str]] = {}
         self._misfits: list[str] = []
         self._forgotten: list[str] = []
 
-    def _plain_attributes(self) -> dict[str, list[Any]]:
-        return {
-            path + name: pytree.tree_leaves(value)
-            for path, module in self._modules.items()
-            for name, value in vars(module).items()
-            if name not in _STANDARD and not _is_derived(module, name)
-        }
+    def _forgettable(self) -> dict[str, list[Any]]:
+        parameters = {path + name: [x] for path, m in self._modules.items() for name, x in m._parameters.items()}
+        return plain_attributes(self._model) | parameters
 
     def _before(self, *_: Any) -> None:
         self._buffers = {(path, name): x for path, m in self._modules.items() for name, x in m._buffers.items()}
-        self._attributes = self._plain_attributes()
+        self._attributes = self._forgettable()
+        self._unsaved = {path: set(module._non_persistent_buffers_set) for path, module in self._modules.items()}
 
     def _after(self, _module: Any, _args: Any, outputs: Any) -> Any:
-        now, updates = self._plain_attributes(), []
+        now, updates = self._forgettable(), []
         for name, old in self._attributes.items():
             if len(new := now.get(name, [])) != len(old) or not all(map(_is_same, old, new)):
                 self._forgotten.append(name)
         for (path, name), old in self._buffers.items():
-            buffers = self._modules[path]._buffers
-            if (assigned := buffers.get(name)) is not old:
-                buffers[name] = old
-                if _fits(old, assigned):
+            if (assigned := self._modules[path]._buffers.get(name)) is not old:
+                self._modules[path].register_buffer(name, old, persistent=name not in self._unsaved[path])
+                if assigned is not None and _fits(old, assigned):
                     updates.append((old, assigned.clone()))
                 else:
                     self._misfits.append(path + name)
@@ -82,21 +120,15 @@ class Assignments:
     def _following(self) -> Iterator[None]:
         with (
             mock.patch.object(_trace, "register_buffer_assignment_hook", lambda *_: None),
+            mock.patch.object(FakeTensor, "data", property(_get_data, _set_data)),
             self._model.register_forward_pre_hook(self._before, prepend=True),
             self._model.register_forward_hook(self._after),
         ):
             yield
 
-    def export(self, export: Callable[..., ExportedProgram], strict: bool) -> ExportedProgram:
-        if not strict:
-            with self._following():
-                return export(strict=False)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            program = export(strict=True)
-        if any(_DROPPED.search(str(warning.message)) for warning in caught):
-            raise ExportError("Strict mode would drop the assignment of a buffer.")
-        return program
+    def following(self, strict: bool) -> AbstractContextManager[None]:
+        """Around one export."""
+        return _refusing_dropped_buffers() if strict else self._following()
 
     def report(self, program: ExportedProgram) -> None:
         """A buffer that is replaced unread is most likely a cache, which a file does well enough without."""

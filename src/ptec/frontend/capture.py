@@ -9,8 +9,7 @@ import traceback
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, redirect_stderr, suppress
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, suppress
 from pathlib import Path, PurePath
 from typing import Any
 from unittest import mock
@@ -23,10 +22,11 @@ from torch.utils import _pytree as pytree
 
 from ptec import files
 from ptec.errors import BadFileError, ExportError, PtecWarning, ShapeError
-from ptec.frontend.assignments import Assignments
+from ptec.frontend.assignments import Assignments, plain_attributes
 from ptec.frontend.constraints import proving_constraints
 from ptec.frontend.origins import is_users
 from ptec.frontend.recurrent_patch import PACKED_ADVICE, whole_recurrent_layers
+from ptec.frontend.size_one import SizeOneBranches
 from ptec.frontend.strides import free_strides
 
 _TRAINING = "The model is in training mode, so dropout and batch normalization act as in training. Call .eval() first."
@@ -130,8 +130,8 @@ def quiet() -> Iterator[None]:
 @contextmanager
 def _unchanged(model: torch.nn.Module) -> Iterator[None]:
     """Tracing runs in-place operators on tensors that are plain attributes, for real."""
-    attributes = [x for m in model.modules() for x in vars(m).values() if type(x) is torch.Tensor and not x.is_meta]
-    saved = [(x, x._version, x.clone()) for x in attributes if not x.is_inference()]
+    tensors = [x for leaves in plain_attributes(model).values() for x in leaves if type(x) is torch.Tensor]
+    saved = [(x, x._version, x.clone()) for x in tensors if not x.is_meta and not x.is_inference()]
     try:
         yield
     finally:
@@ -174,11 +174,16 @@ def export(
         raise ExportError(f"The example arguments must be a tuple, such as (x,), not {type(args).__name__}.")
     _warn_if_training(model)
     args, kwargs = _distinct((tuple(args), kwargs and dict(kwargs)))
-    assignments = Assignments(model)
-    run = partial(torch.export.export, model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    assignments, branches = Assignments(model), SizeOneBranches()
+
+    def run(strict: bool) -> ExportedProgram:
+        with nullcontext() if strict else branches.watching(), assignments.following(strict):
+            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
+
     with whole_recurrent_layers(), proving_constraints(), free_strides(), _whole_stacks(), quiet(), _unchanged(model):
-        program = _in_either_mode(partial(assignments.export, run))
+        program = _in_either_mode(run)
     assignments.report(program)
+    branches.report(program)
     return program
 
 

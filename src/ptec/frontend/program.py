@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
 from torch.utils import _pytree as pytree
@@ -97,6 +98,8 @@ class _ProgramImport:
     def _plain(self, name: str, tensor: Any) -> Variable:
         if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout is not torch.strided:
             raise UnsupportedError(f"{name} is not a dense tensor with data, so it cannot be stored in the file.")
+        if is_fake(tensor):
+            raise UnsupportedError(f"Export lost track of {name}, as it does after `.data`. Use .detach() instead.")
         place = Place.of(tensor)
         if place not in self.stored:
             name = self.shared.name_of(place, name)
