@@ -171,6 +171,11 @@ def test_the_layout_of_a_slice_does_not_limit_its_size():
     check(model, *((torch.randn(n, 3), torch.randn(3, 8)) for n in (5, 8, 1, 2)), dims=[{0: rows}, None])
 
 
+def test_a_reshape_does_not_ask_which_sizes_divide_which():
+    calls = [torch.randn(n, m) for n, m in ((5, 6), (6, 3), (4, 4), (1, 8))]
+    check(lambda x: x.reshape(x.shape[::-1]) + 1, *calls, dims=[{0: rows, 1: Dim("columns", min=1, max=8)}])
+
+
 @pytest.mark.parametrize("test", [lambda n: n == 1, lambda n: n > 1])
 def test_a_branch_that_a_size_of_one_would_take_is_warned_about(test):
     def model(x):

@@ -5,11 +5,14 @@ example's answer of every call: `table[:, :n]` cannot reach the table's end. Our
 """
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 from unittest import mock
 
+from torch import Tensor, _refs
+from torch._prims_common import is_contiguous_or_false, make_contiguous_strides_for
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ptec.frontend.origins import is_users
@@ -34,8 +37,21 @@ def _asks_about_strides(frame: FrameType | None) -> bool:
     return False
 
 
-def free_strides() -> AbstractContextManager[Any]:
-    original = ShapeEnv._suppress_guards_tls
-    return mock.patch.object(
-        ShapeEnv, "_suppress_guards_tls", staticmethod(lambda: original() or _asks_about_strides(sys._getframe(1)))
-    )
+@contextmanager
+def free_strides() -> Iterator[None]:
+    is_suppressed, reshape_by_axes = ShapeEnv._suppress_guards_tls, _refs._reshape_view_helper_core_alg
+
+    def suppresses() -> bool:
+        return is_suppressed() or _asks_about_strides(sys._getframe(1))
+
+    def reshape(x: Tensor, shape: Any, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch matches old axes to new ones even where any shape is a view, and asks which sizes divide which."""
+        if is_contiguous_or_false(x):
+            return x.as_strided(shape, make_contiguous_strides_for(shape))
+        return reshape_by_axes(x, shape, *args, **kwargs)
+
+    with (
+        mock.patch.object(ShapeEnv, "_suppress_guards_tls", staticmethod(suppresses)),
+        mock.patch.object(_refs, "_reshape_view_helper_core_alg", reshape),
+    ):
+        yield
