@@ -37,3 +37,16 @@ def test_a_floor_of_the_model_is_kept():
     method = check(model, call(3, 7), call(1, 2), dims=DIMS)
     with pytest.raises(RuntimeError):
         method(*call(1, 1))
+
+
+def test_a_size_that_export_takes_for_fixed_broadcasts_where_it_is_one():
+    calls = [torch.randn(rows, 2) for rows in (4, 1, 5)]
+    check(lambda x: x[0] / (x.diagonal() + 9), *calls, dims=[{0: Dim("rows", min=1, max=5)}])
+
+
+def test_a_slice_of_nothing_has_no_negative_length():
+    def model(x):
+        rest = x[:-1]
+        return rest.reshape(rest.shape[::-1]) * 2
+
+    check(model, *(torch.randn(rows, 2) for rows in (4, 0, 1)), dims=DIMS[:1])

@@ -16,6 +16,33 @@ def _results(module, calls):
     return results
 
 
+def _replica(program):
+    replica = program.module(check_guards=False)
+    for name, buffer in list(replica.named_buffers()):
+        replica.register_buffer(name, buffer.clone())
+    return replica
+
+
+def _copying_as_at_first(operator):
+    """Whether `contiguous` or `reshape` copies can vary with the sizes. A file always does as the example did."""
+    copies = []
+
+    def call(x, *args, **kwargs):
+        result = operator(x, *args, **kwargs)
+        copies.append(result.untyped_storage()._cdata != x.untyped_storage()._cdata)
+        return result.clone() if copies[0] else result
+
+    return call
+
+
+def _with_fixed_copies(replica):
+    for node in replica.graph.nodes:
+        if getattr(node.target, "_opname", "") in ("contiguous", "reshape", "flatten"):
+            node.target = _copying_as_at_first(node.target)
+    replica.recompile()
+    return replica
+
+
 def _exported(graph):
     """None if the program that PyTorch exports is itself not the model at all of these shapes."""
     try:
@@ -23,10 +50,7 @@ def _exported(graph):
         if any(set(code) & set("<>") for code in program._guards_code):
             return None
         expected = _results(graph.module(traced=False), graph.calls)
-        replica = program.module(check_guards=False)
-        for name, buffer in list(replica.named_buffers()):
-            replica.register_buffer(name, buffer.clone())
-        for got, want in zip(_results(replica, graph.calls), expected, strict=True):
+        for got, want in zip(_results(_with_fixed_copies(_replica(program)), graph.calls), expected, strict=True):
             assert_same(got, want)
     except (ptec.PtecError, AssertionError, RuntimeError, IndexError, SyntaxError):
         return None

@@ -8,7 +8,7 @@ from ptec.ir import Op, TensorType, Value
 from ptec.ops import elementwise, layers, movement
 from ptec.ops.insertion import Inserter
 from ptec.ops.movement import with_dim
-from ptec.shapes import Dim, Scalar, Shape, product, same, same_shape
+from ptec.shapes import Dim, Scalar, Shape, any_of, equal, lower, product, same, same_shape, upper
 
 Operand = Value | Scalar
 
@@ -145,8 +145,19 @@ class Builder(Inserter):
         dtype = [x.dtype for x in operands if isinstance(x, Value)][-1]
         xs = [x if isinstance(x, Value) else self.scalar(x, dtype) for x in operands]
         assert all(x.dtype is dtype for x in xs[op is elementwise.WHERE :]), f"{op} of {xs}"
+        shape = elementwise.broadcast_shape(*(x.shape for x in xs))
+        xs = [self._stretched(x, shape) for x in xs]
         self.broadcast([x.shape for x in xs])
         return self.build(op, *xs, **attrs)
+
+    def _stretched(self, x: Value, shape: Shape) -> Value:
+        """Export takes a size such as min(2, n) for fixed. On a call where it is 1 instead, eager broadcasts it."""
+        for axis in range(-x.rank, 0):
+            ours, theirs = x.shape[axis], shape[axis]
+            if isinstance(theirs, int) and lower(ours) <= 1 < upper(ours) == theirs:
+                self.guard(any_of(equal(ours, 1), equal(ours, theirs)), f"the sizes {ours} and {theirs} must be equal")
+                x = self.take(x, axis, self.elementwise("minimum", self.arange(theirs), ours - 1))
+        return x
 
     def broadcast(self, shapes: Sequence[Shape]) -> Shape:
         """The shape that all of `shapes` are checked to broadcast to."""

@@ -36,7 +36,10 @@ def _resolved(sizes: Sequence[Dim], count: Dim) -> list[Dim]:
 
 @rule("view.default", "view_copy.default", "reshape", "_unsafe_view", "_reshape_alias", "prims::reshape", exact=True)
 def reshape(b: Importer, x: Value, sizes: Sequence[Dim], *_: Any) -> Value:
-    return b.reshape(x, _resolved(sizes, x.numel))
+    shape = _resolved(sizes, x.numel)
+    if not shapes.same(product(shape), x.numel):  # Export spells the length of `x[1:]` as n - 1, even where n may be 0.
+        shape = [maximum(size, 0) for size in shape]
+    return b.reshape(x, shape)
 
 
 @rule("view_as", "reshape_as", exact=True)
