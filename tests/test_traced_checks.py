@@ -46,7 +46,8 @@ def test_a_size_that_export_takes_for_fixed_broadcasts_where_it_is_one():
 
 def test_a_slice_of_nothing_has_no_negative_length():
     def model(x):
-        rest = x[:-1]
-        return rest.reshape(rest.shape[::-1]) * 2
+        rest = x[1:-1]
+        made = torch.ones(rest.shape), torch.arange(rest.shape[0]), rest.expand(2, *rest.shape), rest.view(rest.numel())
+        return rest.reshape(rest.shape[::-1]) * 2, *made, x.shape[0] - 2
 
-    check(model, *(torch.randn(rows, 2) for rows in (4, 0, 1)), dims=DIMS[:1])
+    check(model, *(torch.randn(rows, 2) for rows in (5, 0, 1, 3)), dims=DIMS[:1])

@@ -21,6 +21,7 @@ from ptec.frontend.complex_pairs import is_complex
 from ptec.frontend.complex_views import ComplexView
 from ptec.frontend.higher_order import HIGHER_ORDER
 from ptec.frontend.importer import Importer
+from ptec.frontend.lengths import Lengths
 from ptec.frontend.origins import origin_of
 from ptec.frontend.registry import rules_for
 from ptec.frontend.scalars import call_scalar
@@ -87,6 +88,7 @@ class Walker:
 
     def __init__(self, b: Importer, symbols: Symbols, root: fx.GraphModule, refusals: Refusals | None = None) -> None:
         self.b, self.symbols, self.refusals = b, symbols, refusals
+        self._lengths = Lengths(symbols)
         graphs = [module.graph for module in root.modules() if isinstance(module, fx.GraphModule)]
         targets = {node.target for graph in graphs for node in graph.nodes}
         self._mutates = any(isinstance(target, OpOverload) and target._schema.is_mutable for target in targets)
@@ -161,7 +163,8 @@ class Walker:
         elif op._schema.is_mutable and op not in _TRACKING:
             return self._in_place(op, args, kwargs, recorded)
         self.b.side_effects, known = {}, self.b.function.symbol_count
-        results = self.b.lower(op, read(args), read(kwargs), recorded)
+        results = self.b.lower(op, self._lengths.corrected(op, read(args)), read(kwargs), recorded)
+        self._lengths.note(node.meta.get("val"), results)
         for position, value in self.b.side_effects.items():
             args[position].write(self.b, value)
         parents = self._aliased(node, op, results, variables(read((args, kwargs)))) if self._mutates else []
@@ -169,8 +172,9 @@ class Walker:
             return self._settle(node, fresh(results), known)
 
         def view(index: int, parent: fx.Node, base: Value) -> Value:
-            operands = _arguments(node, lambda n: base if n is parent else read(env[n]))
-            result: Value = leaves(self.b.lower(op, *operands, recorded if base.type == types[parent] else None))[index]
+            args, kwargs = _arguments(node, lambda n: base if n is parent else read(env[n]))
+            trace = recorded if base.type == types[parent] else None
+            result: Value = leaves(self.b.lower(op, self._lengths.corrected(op, args), kwargs, trace))[index]
             return result
 
         types = {parent: env[parent].read().type for parent in parents if parent}

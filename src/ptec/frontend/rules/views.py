@@ -37,7 +37,7 @@ def _resolved(sizes: Sequence[Dim], count: Dim) -> list[Dim]:
 @rule("view.default", "view_copy.default", "reshape", "_unsafe_view", "_reshape_alias", "prims::reshape", exact=True)
 def reshape(b: Importer, x: Value, sizes: Sequence[Dim], *_: Any) -> Value:
     shape = _resolved(sizes, x.numel)
-    if not shapes.same(product(shape), x.numel):  # Export spells the length of `x[1:]` as n - 1, even where n may be 0.
+    if not shapes.same(product(shape), x.numel):  # A product of sizes that `Lengths` would have corrected singly.
         shape = [maximum(size, 0) for size in shape]
     return b.reshape(x, shape)
 
