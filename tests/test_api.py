@@ -64,6 +64,11 @@ def test_a_weight_changed_before_saving_is_noticed():
         program.to_bytes()
 
 
+def test_the_summary_shortens_a_long_constant():
+    summary = str(ptec.compile({}, constant_methods={"template": "word " * 500}))
+    assert "template() -> 'word word" in summary and len(summary) < 200
+
+
 def test_any_outputs():
     def model(x):
         y = x + 1

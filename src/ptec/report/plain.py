@@ -8,6 +8,7 @@ from ptec.pte.text import count_text, printable, size_text
 from ptec.report.description import Json, Notes, describe
 
 _SUMMARY_ITEMS = 6
+_LONGEST_ITEM = 80  # A constant method may return a whole chat template.
 
 
 def text(executable: Executable, notes: Notes | None = None, *, name: str = "the program") -> str:
@@ -105,7 +106,7 @@ def _value_text(value: Json) -> str:
 
 
 def _some(items: Iterable[str]) -> str:
-    listed = list(items)
+    listed = [item if len(item) <= _LONGEST_ITEM else f"{item[:_LONGEST_ITEM]}..." for item in items]
     rest = len(listed) - _SUMMARY_ITEMS
     return ", ".join(listed[:_SUMMARY_ITEMS]) + (f" and {rest} more" if rest > 0 else "")
 
