@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -44,3 +45,13 @@ def application(arguments: Sequence[str]) -> typer.Typer:
     for name in [name for name in arguments[:1] if name in _MODULES] or _MODULES:
         app.command()(getattr(importlib.import_module(f"ptec.cli.{_MODULES[name]}"), name))
     return app
+
+
+def run(arguments: Sequence[str]) -> None:
+    """A plain `inspect` is called directly, since Typer takes longer to prepare its checks than that takes to run."""
+    match arguments:
+        case ["inspect", file] | ["inspect", file, "--json"] if file and not file.startswith("-"):
+            inspecting = importlib.import_module("ptec.cli.inspecting")
+            inspecting.inspect(Path(file), as_json="--json" in arguments)
+        case _:
+            application(arguments)(list(arguments), prog_name="ptec")

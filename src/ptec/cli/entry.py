@@ -71,16 +71,18 @@ def _interrupt(*_: object) -> NoReturn:
 def execute(arguments: Sequence[str]) -> int:
     """Runs a command in this process, and gives its exit code."""
     try:
-        from ptec.cli.commands import application
+        from ptec.cli import commands
 
         with _plain_warnings():
-            application(arguments)(list(arguments), prog_name="ptec")
+            commands.run(arguments)
     except SystemExit as stop:
         # Typer exits with 1 when a pipe closes, which here means that a check has failed.
         is_closed = isinstance(stop.__context__, OSError) and stop.__context__.errno == errno.EPIPE
         return PIPE_CLOSED if is_closed else int(stop.code or 0)
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:
+        return PIPE_CLOSED
     except Exception as error:
         if _follows_an_interrupt(error):
             return INTERRUPTED
