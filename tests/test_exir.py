@@ -7,6 +7,7 @@ import io
 import subprocess
 import sys
 
+import executorch.kernels.quantized  # noqa: F401 (importing registers the kernels)
 import pytest
 import torch
 from executorch import exir as stock
