@@ -13,6 +13,7 @@ from ptec.errors import UnsupportedError
 from ptec.frontend import Bounds
 from ptec.frontend.assumptions import guard_assumptions
 from ptec.frontend.dims import declare_dims
+from ptec.frontend.graphs import input_nodes
 from ptec.frontend.symbolic import Symbols
 from ptec.ir import Input, Value
 from ptec.pte.model import Method, Tensor
@@ -25,10 +26,9 @@ _SEARCH = 3000
 
 def placeholders(program: ExportedProgram) -> dict[str, Any]:
     """For each input of the caller's, a fake tensor or a literal."""
-    nodes = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
     return {
         spec.arg.name: getattr(spec.arg, "value", node.meta.get("val"))
-        for spec, node in nodes
+        for spec, node in input_nodes(program)
         if spec.kind is InputKind.USER_INPUT
     }
 

@@ -12,8 +12,9 @@ from torch.export import ExportedProgram
 from ptec import vendors
 from ptec.errors import PtecError, PtecWarning
 from ptec.exir._config import EdgeCompileConfig
+from ptec.frontend.graphs import all_nodes
 from ptec.vendors import stock
-from ptec.vendors.edge import graphs, is_edge
+from ptec.vendors.edge import is_edge
 
 
 def _fingerprint(program: ExportedProgram) -> object:
@@ -24,7 +25,7 @@ def _fingerprint(program: ExportedProgram) -> object:
         for name, x in stored.items()
         if isinstance(x, torch.Tensor)
     ]
-    nodes = [(node.format_node(), id(node.meta.get("val"))) for graph in graphs(program) for node in graph.nodes]
+    nodes = [(node.format_node(), id(node.meta.get("val"))) for node in all_nodes(program.graph_module)]
     return nodes, tensors, str(program.graph_signature)
 
 

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from ptec.exir._options import refuse
+from ptec.frontend.graphs import input_nodes
 from ptec.pte import external
 from ptec.pte.model import Executable
 from ptec.vendors.edge import lowered_modules
@@ -18,8 +19,7 @@ _DEFAULT_FILE = "_default_external_constant"
 
 def _files_asked(program: ExportedProgram, external_constants: Any) -> Iterator[str | None]:
     """For each weight, its file. None is the `.pte`."""
-    signature = program.graph_signature
-    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
+    for spec, node in input_nodes(program):
         if spec.kind is InputKind.USER_INPUT or not node.users or "lifted_tensor" in node.name:
             continue
         if tag := node.meta.get("custom", {}).get("delegate_constant_tag"):

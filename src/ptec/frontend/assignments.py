@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from ptec.errors import ExportError, PtecWarning
+from ptec.frontend.graphs import input_nodes
 from ptec.frontend.origins import is_users
 
 _STANDARD = frozenset(vars(torch.nn.Module()))
@@ -132,8 +133,7 @@ class Assignments:
 
     def report(self, program: ExportedProgram) -> None:
         """A buffer that is replaced unread is most likely a cache, which a file does well enough without."""
-        nodes = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
-        for name in (spec.target for spec, node in nodes if node.users and spec.target in self._misfits):
+        for name in (spec.target for spec, node in input_nodes(program) if node.users and spec.target in self._misfits):
             raise ExportError(
                 f"The model replaces the buffer {name} by a tensor of another shape or type, which a file cannot do. "
                 "Give the buffer its largest size and write into it, or make it an input and an output."

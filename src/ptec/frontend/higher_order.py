@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch import fx
-from torch._ops import OpOverload
 
 from ptec import shapes
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
 from ptec.frontend.aliasing import Variable
+from ptec.frontend.graphs import mutates
 from ptec.frontend.tracing import leaves
 from ptec.ir import Block, Value
 from ptec.ops import Builder
@@ -71,8 +71,7 @@ def _trial(b: Builder) -> Iterator[Block]:
 def _written_by(walker: Walker, graph: fx.GraphModule, values: Sequence[Any]) -> set[int]:
     """Which of its operands the graph changes."""
     operands = _variables(values)
-    nodes = (node for module in graph.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes)
-    if any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in nodes):
+    if mutates(graph):
         with _trial(walker.b):
             _inline(walker, graph, operands)
     return _changed(operands)

@@ -15,6 +15,7 @@ from ptec.frontend.aliasing import Variable
 from ptec.frontend.assumptions import guard_assumptions
 from ptec.frontend.complex_pairs import is_complex
 from ptec.frontend.dims import Bounds, declare_dims
+from ptec.frontend.graphs import input_nodes
 from ptec.frontend.importer import Importer
 from ptec.frontend.state import Place, SharedState
 from ptec.frontend.subclasses import unwrapped
@@ -55,8 +56,7 @@ class _ProgramImport:
 
     def run(self, bounds: Bounds, refusals: Refusals) -> Function:
         signature, function = self.program.graph_signature, self.function
-        fakes = [node.meta.get("val") for node in self.program.graph.find_nodes(op="placeholder")]
-        pairs = list(zip(signature.input_specs, fakes, strict=True))
+        pairs = [(spec, node.meta.get("val")) for spec, node in input_nodes(self.program)]
         given = {s.arg.name: fake for s, fake in pairs if s.kind is InputKind.USER_INPUT}
         declare_dims({name: x for name, x in given.items() if isinstance(x, torch.Tensor)}, self.symbols, bounds)
         operands = [self._input(s, fake) if s.kind is InputKind.USER_INPUT else self._stored(s) for s, fake in pairs]

@@ -7,6 +7,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from ptec.frontend.capture import quiet
+from ptec.frontend.graphs import all_nodes
 from ptec.frontend.recurrent_patch import whole_recurrent_layers
 
 
@@ -17,8 +18,7 @@ def _is_switch(node: fx.Node) -> bool:
 
 def applied(program: ExportedProgram) -> ExportedProgram:
     """The program in plain operators. Only tracing it again gives those, so that is done only if it has a switch."""
-    graphs = (module.graph for module in program.graph_module.modules() if isinstance(module, fx.GraphModule))
-    if any(_is_switch(node) for graph in graphs for node in graph.nodes):
+    if any(map(_is_switch, all_nodes(program.graph_module))):
         # If PyTorch fails, in whatever way, the import refuses the switch and names its line.
         with suppress(Exception), whole_recurrent_layers(), quiet(), warnings.catch_warnings():
             warnings.simplefilter("ignore")

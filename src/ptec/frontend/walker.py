@@ -19,6 +19,7 @@ from ptec.frontend.aliasing import Variable, aliased_operands
 from ptec.frontend.checks import ASSERT, sort_checks
 from ptec.frontend.complex_pairs import is_complex
 from ptec.frontend.complex_views import ComplexView
+from ptec.frontend.graphs import mutates
 from ptec.frontend.higher_order import HIGHER_ORDER
 from ptec.frontend.importer import Importer
 from ptec.frontend.lengths import Lengths
@@ -89,9 +90,7 @@ class Walker:
     def __init__(self, b: Importer, symbols: Symbols, root: fx.GraphModule, refusals: Refusals | None = None) -> None:
         self.b, self.symbols, self.refusals = b, symbols, refusals
         self._lengths = Lengths(symbols)
-        graphs = [module.graph for module in root.modules() if isinstance(module, fx.GraphModule)]
-        targets = {node.target for graph in graphs for node in graph.nodes}
-        self._mutates = any(isinstance(target, OpOverload) and target._schema.is_mutable for target in targets)
+        self._mutates = mutates(root)
 
     def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
         """Operands and results hold Variables for tensors."""

@@ -8,6 +8,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from ptec.frontend.graphs import all_nodes, input_nodes
 from ptec.vendors.delegates import CALL_DELEGATE, Lowered
 
 # Layouts are ours to choose, so these are the plain operators again.
@@ -18,17 +19,12 @@ _WITHOUT_DIM_ORDER = {
 }
 
 
-def graphs(program: ExportedProgram) -> list[fx.Graph]:
-    """The program's graph, and those of its branches and loops."""
-    return [module.graph for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)]
-
-
 def _is_edge_operator(target: Any) -> bool:
     return type(target).__module__.startswith("executorch.exir.dialects.")
 
 
 def is_edge(program: ExportedProgram) -> bool:
-    return any(_is_edge_operator(node.target) for graph in graphs(program) for node in graph.nodes)
+    return any(_is_edge_operator(node.target) for node in all_nodes(program.graph_module))
 
 
 def _is_delegate(target: Any) -> bool:
@@ -37,7 +33,7 @@ def _is_delegate(target: Any) -> bool:
 
 def lowered_modules(program: ExportedProgram) -> list[Any]:
     """Stock's record of each delegate that the program calls."""
-    calls = [node for graph in graphs(program) for node in graph.nodes if _is_delegate(node.target)]
+    calls: list[Any] = [node for node in all_nodes(program.graph_module) if _is_delegate(node.target)]
     return [getattr(node.graph.owning_module, node.args[0].target) for node in calls]
 
 
@@ -69,8 +65,7 @@ def _restated(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def _input_shapes(program: ExportedProgram) -> list[str]:
-    pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
-    fakes = [node.meta.get("val") for spec, node in pairs if spec.kind is InputKind.USER_INPUT]
+    fakes = [node.meta.get("val") for spec, node in input_nodes(program) if spec.kind is InputKind.USER_INPUT]
     return [str(getattr(fake, "shape", None)) for fake in fakes]
 
 

@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from ptec.errors import PtecError, ShapeError, UnsupportedError
+from ptec.frontend.graphs import all_nodes
 from ptec.frontend.symbolic import range_of
-from ptec.vendors.edge import graphs
 from ptec.vendors.vulkan import writing_infinities
 from ptec.versions import require_executorch
 
@@ -106,9 +106,8 @@ class _Careful:
     def __call__(self, program: ExportedProgram) -> Any:
         result = self._partitioner(program)
         partitions = defaultdict(list)
-        for graph in graphs(result.tagged_exported_program):
-            for node in graph.nodes:
-                partitions[node.meta.get(_TAG)].append(node)
+        for node in all_nodes(result.tagged_exported_program.graph_module):
+            partitions[node.meta.get(_TAG)].append(node)
         for tag in list(result.partition_tags):
             if not any(map(_returns_tensor, partitions[tag])):
                 del result.partition_tags[tag]

@@ -1,0 +1,20 @@
+"""Looking through an exported program's graphs."""
+
+from torch import fx
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputSpec
+
+
+def all_nodes(root: fx.GraphModule) -> list[fx.Node]:
+    """Those of its own graph, and of its branches and loops."""
+    return [node for module in root.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes]
+
+
+def mutates(root: fx.GraphModule) -> bool:
+    return any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in all_nodes(root))
+
+
+def input_nodes(program: ExportedProgram) -> list[tuple[InputSpec, fx.Node]]:
+    """Each input of the graph, weights and buffers too, with its placeholder."""
+    return list(zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True))
