@@ -61,6 +61,32 @@ def test_written_out_attention_with_repeated_keys_is_recognized():
     assert ops.ATTENTION in seen
 
 
+LEAST = torch.finfo().min
+FILLS = {
+    "two fills": lambda s, future, padding: s.masked_fill(future, -1e9).masked_fill(padding, -1e9),
+    "unequal fills": lambda s, future, padding: s.masked_fill(future, -1e12).masked_fill(padding, -1e9),
+    "a fill, then a sum": lambda s, future, padding: torch.where(~future, s, LEAST) + padding * LEAST,
+    "a sum, then a fill": lambda s, future, padding: (s + padding * -1e9).masked_fill(future, -1e9),
+    "a small fill, scaled": lambda s, future, padding: s.masked_fill(future | padding, -3) / 2,
+    "large scores": lambda s, future, padding: (s * 1e12).masked_fill(future | padding, -1e9),
+}
+
+
+@pytest.mark.parametrize("name", FILLS)
+def test_filled_scores_are_gone(name):
+    def model(q, k, v, future, padding):
+        return FILLS[name](q @ k.mT, future, padding).softmax(-1) @ v
+
+    def call(b, rows, columns):
+        return *operands(b, rows, columns), torch.ones(rows, columns).triu(1).bool(), torch.arange(columns) < 2
+
+    calls = [call(*size) for size in SIZES]
+    if name != "a sum, then a fill" and name != "a fill, then a sum":
+        calls.append(call(*SIZES[0]))
+        calls[-1][1][:, :, :2] = torch.tensor([torch.nan, torch.inf, 1])
+    check(model, *calls, dims=[*DIMS, {0: queries, 1: keys}, {0: keys}])
+
+
 def test_layers_share_their_mask():
     class Encoder(nn.Module):
         def __init__(self):

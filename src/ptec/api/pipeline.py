@@ -38,7 +38,7 @@ def _lower(function: Function, settings: Settings) -> list[Fallback]:
         xnnpack.use_integer_kernels(function, target)
     passes.schedule(function)
     observe("prepare", function)
-    fallbacks = xnnpack.delegate(function) if settings.use_xnnpack else []
+    fallbacks = xnnpack.delegate(function, target) if settings.use_xnnpack else []
     observe("delegate", function)
     portable.lower(function, target)
     observe("lower", function)

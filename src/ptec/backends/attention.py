@@ -1,35 +1,44 @@
 """Attention as matrix products, a few heads at a time, so that the scores never exist all at once."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from ptec import ops
 from ptec.backends.blocks import by_blocks
+from ptec.dtypes import DType
 from ptec.ir import Node, TensorType, Value
 from ptec.ops import Builder
+from ptec.ops.layers import MASKED, Masks
 from ptec.passes import Rules
+from ptec.passes.selective import can_be_exact
 from ptec.shapes import Dim, ceil_div, less, upper
 
 RULES = Rules()
 _CACHED_BYTES = 1 << 20  # Scores up to about this size stay in a core's own cache between the three steps.
 _BLOCKED_BYTES = 1 << 24  # One head with more goes by blocks of queries.
 _LEAST_QUERIES = 256  # In a block, since each block packs the keys again.
+_LARGEST_SCORE = 1e37
 
 
-def _product(b: Builder, q: Value, k: Value, v: Value, bias: Value | None) -> Value:
+def _product(b: Builder, q: Value, k: Value, v: Value, masks: Masks) -> Value:
     scores = b.matmul(q, k, transpose_b=True)
-    return b.matmul(b.softmax(b.add(scores, bias) if bias else scores, -1), v)
+    if masks.keep:
+        scores = b.where(masks.keep, scores, 0) if masks.keep.dtype is DType.bool else b.mul(scores, masks.keep)
+    if masks.bias:
+        scores = b.add(scores, masks.bias)
+    result = b.matmul(b.softmax(scores, -1), v)
+    return b.mul(result, masks.alive) if masks.alive else result
 
 
-def _all_heads(b: Builder, q: Value, k: Value, v: Value, bias: Value | None) -> Value:
+def _all_heads(b: Builder, q: Value, k: Value, v: Value, masks: Masks) -> Value:
     """Heads that share their keys get an axis of their own, along which the keys broadcast."""
     if k.shape[1] in (1, q.shape[1]):
-        return _product(b, q, k, v, bias)
+        return _product(b, q, k, v, masks)
 
     def grouped(x: Value) -> Value:
         groups = 1 if x.shape[1] == 1 else k.shape[1]
         return b.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
 
-    result = _product(b, grouped(q), grouped(k), grouped(v), bias and grouped(bias))
+    result = _product(b, grouped(q), grouped(k), grouped(v), masks.map(grouped))
     return b.reshape(result, (*q.shape[:3], v.shape[3]))
 
 
@@ -50,17 +59,33 @@ def _single_heads(b: Builder, x: Value) -> list[Value]:
     return [b.select(x, 1, head) for head in range(heads)]
 
 
-def _head_by_head(b: Builder, q: Value, k: Value, v: Value, masks: Sequence[Value]) -> Value:
+def _stacked(b: Builder, x: Value, heads: Dim, width: Dim) -> Value:
+    """The inverse of `_side_by_side`."""
+    return b.transpose(b.reshape(x, (*x.shape[:2], heads, width)), 1, 2)
+
+
+def _head_by_head(b: Builder, q: Value, k: Value, v: Value, masks: Masks) -> Value:
     count = upper(q.shape[1])
     queries, keys, values = (_single_heads(b, x) for x in (q, k, v))
-    results = []
-    for head in range(count):
-        own = [b.squeeze(_heads(b, mask, head, 1), 1) for mask in masks]
+
+    def attend(head: int) -> Value:
+        own = masks.map(lambda mask: b.squeeze(_heads(b, mask, head, 1), 1))
         shared = head * len(keys) // count
-        result = _product(b, queries[head], keys[shared], values[shared], own[0] if own else None)
-        results.append(b.mul(result, own[1]) if len(own) == 2 else result)
-    joined = b.reshape(b.concat(results, 2), (q.shape[0], q.shape[2], count, v.shape[3]))
-    return b.transpose(joined, 1, 2)
+        return _product(b, queries[head], keys[shared], values[shared], own)
+
+    return _stacked(b, b.concat([attend(head) for head in range(count)], 2), count, v.shape[3])
+
+
+def _group_by_group(b: Builder, q: Value, k: Value, v: Value, masks: Masks, step: int) -> Value:
+    heads = upper(q.shape[1])
+    sharing = heads // upper(k.shape[1])
+
+    def attend(first: int) -> Value:
+        keys, values = (_heads(b, x, first // sharing, max(1, step // sharing)) for x in (k, v))
+        own = masks.map(lambda mask: _heads(b, mask, first, step))
+        return _all_heads(b, _heads(b, q, first, step), keys, values, own)
+
+    return b.concat([attend(first) for first in range(0, heads, step)], 1)
 
 
 def _head_bytes(q: Value, k: Value) -> int:
@@ -79,43 +104,73 @@ def _by_query_blocks(b: Builder, node: Node, block: int) -> Value:
 
     def compute(start: Dim, length: Dim) -> Value:
         queries, *own = (x if x.shape[2] == 1 else b.slice(x, 2, start, length) for x in (q, *masks))
-        return _side_by_side(b, b.build(ops.ATTENTION, queries, k, v, *own, **node.attrs))
+        causal = None if node["causal"] is None else node["causal"] + start
+        return _side_by_side(b, b.build(ops.ATTENTION, queries, k, v, *own, **node.attrs | {"causal": causal}))
 
     joined = by_blocks(b, TensorType(q.dtype, (q.shape[0], q.shape[2], q.shape[1] * v.shape[3])), 1, block, compute)
-    return b.transpose(b.reshape(joined, (q.shape[0], q.shape[2], q.shape[1], v.shape[3])), 1, 2)
+    return _stacked(b, joined, q.shape[1], v.shape[3])
 
 
-def _require_keys(b: Builder, count: Dim) -> None:
+def _require_keys(b: Builder, q: Value, k: Value) -> None:
     """A Dim allows 0 unless told otherwise. Refusing such a call is better than padding every product for it."""
-    function = b.function
-    is_input_size = any(count in x.shape for x in function.body.parameters)
+    function, count = b.function, k.shape[2]
+    is_input_size = count != q.shape[2] and any(count in x.shape for x in function.body.parameters)
     if is_input_size and function.may_be_zero(count) and b.anchor.block is function.body:
         b.guard(less(0, count), f"{count} must be at least 1, since attention needs a key")
         function.nonzero.add(count)
 
 
+def _masks(b: Builder, node: Node) -> Masks:
+    """With the future masked for these queries alone, so that a block of them needs only its own rows."""
+    (q, k, *_), masks = node.inputs, Masks.of(node)
+    if node["causal"] is None:
+        return masks
+    rows = b.cast(b.arange(q.shape[2], node["causal"]), q.dtype)
+    columns = b.cast(b.arange(k.shape[2]), q.dtype)
+    is_future = b.clamp(b.sub(columns, b.unsqueeze(rows, 1)), 0, 1)
+    return masks._replace(bias=b.with_rank(b.mul(is_future, MASKED), 4))
+
+
 @RULES.on(ops.ATTENTION)
 def expand_attention(b: Builder, node: Node) -> Value:
-    q, k, v, *masks = node.inputs
-    if k.shape[2] != q.shape[2]:
-        _require_keys(b, k.shape[2])
+    q, k, v = node.inputs[:3]
+    _require_keys(b, q, k)
     rows, head_bytes = upper(q.shape[2]), _head_bytes(q, k)
     if head_bytes > _BLOCKED_BYTES and rows >= 2 * _LEAST_QUERIES:
         blocks = min(ceil_div(head_bytes, _BLOCKED_BYTES // 2), rows // _LEAST_QUERIES)
         return _by_query_blocks(b, node, ceil_div(rows, blocks))
-    q = b.mul(q, node["scale"])
+    q, masks = b.mul(q, node["scale"]), _masks(b, node)
     heads = q.shape[1]
     step = _heads_per_step(q, k) if isinstance(heads, int) and heads else None
     if step == 1:
         return _head_by_head(b, q, k, v, masks)
     if step is None or step == heads:
-        result = _all_heads(b, q, k, v, masks[0] if masks else None)
-    else:
-        group = upper(heads // k.shape[1])
-        parts = []
-        for first in range(0, upper(heads), step):
-            keys, values = (_heads(b, x, first // group, max(1, step // group)) for x in (k, v))
-            bias = _heads(b, masks[0], first, step) if masks else None
-            parts.append(_all_heads(b, _heads(b, q, first, step), keys, values, bias))
-        result = b.concat(parts, 1)
-    return b.mul(result, masks[1]) if len(masks) == 2 else result
+        return _all_heads(b, q, k, v, masks)
+    return _group_by_group(b, q, k, v, masks, step)
+
+
+def _energy(b: Builder, x: Value) -> Value:
+    """The sum of all squares, which bounds every score, and is NaN if any element is."""
+    return b.reduce(ops.SUM, b.reduce(ops.SUM, b.mul(x, x), [-1]), range(x.rank), keep=False)
+
+
+def fill_by_product(b: Builder, node: Node) -> Value | None:
+    """Drops filled scores by multiplying them by 0, for a backend that cannot select.
+
+    That assumes finite scores. A call whose queries or keys do not show them to be so selects after all.
+    """
+    (q, k, v, *_), masks = node.inputs, Masks.of(node)
+    if not masks.keep or q.dtype is not DType.float32:
+        return None
+    gated = masks._replace(keep=b.cast(masks.keep, q.dtype))
+    if not can_be_exact(b.target, node, "sum.IntList_out", "lt.Tensor_out", "where.self_out"):
+        return b.attention(q, k, v, gated, node["scale"])
+    _require_keys(b, q, k)
+    limit = _LARGEST_SCORE / max(1, node["scale"] ** 2)
+    is_finite: Any = b.item(b.elementwise("lt", b.add(_energy(b, q), _energy(b, k)), limit))
+
+    def attend(masks: Masks) -> list[Value]:
+        return [_side_by_side(b, b.attention(q, k, v, masks, node["scale"]))]
+
+    [joined] = b.branch(is_finite, lambda: attend(gated), lambda: attend(masks))
+    return _stacked(b, joined, q.shape[1], v.shape[3])

@@ -43,19 +43,20 @@ def _feed_forward(last: Node) -> tuple[Value, list[Node]] | None:
     """The input and the nodes of a layer that widens each row, acts on it, and ends in `last`."""
     nodes: dict[Node, None] = {}
     sources: set[Value] = set()
-
-    def gather(node: Node | None) -> bool:
+    pending: list[Node | None] = [last]
+    while pending:
+        node = pending[-1]
         operands = _row_operands(node) if node and node.block is last.block else None
         if node is None or not operands:
-            return False
+            return None
         if node.op is ops.LINEAR and node is not last:
             sources.update(operands)
-        elif not all(x.node in nodes or gather(x.node) for x in operands):
-            return False
+        elif missing := [x.node for x in operands if x.node not in nodes]:
+            pending.append(missing[0])
+            continue
         nodes[node] = None
-        return True
-
-    if not gather(last) or len(sources) != 1:
+        pending.pop()
+    if len(sources) != 1:
         return None
     is_private = all(user in nodes for node in nodes if node is not last for user in node.output.users)
     return (sources.pop(), list(nodes)) if is_private else None

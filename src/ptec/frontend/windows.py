@@ -79,7 +79,8 @@ def weighted_mean(
     """`count` means of `taps` elements each. `columns` gives the table and the weights for a vector of taps."""
     if isinstance(count, int) or isinstance(taps, int):
         table, weights = columns(b.arange(taps))
-        return weighted_sum(b, x, axis, table, b.div(weights, b.reduce(ops.SUM, weights, [1])))
+        counts = b.reduce(ops.SUM, weights, [1], keep=False)
+        return b.div(weighted_sum(b, x, axis, table, weights), along(b, counts, axis, x))
 
     # Many means have few taps each, but a whole table would be planned for the most of both.
     def add_tap(tap: Dim, total: Value, weight: Value) -> list[Value]:

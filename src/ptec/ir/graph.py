@@ -45,6 +45,7 @@ class Trait(Flag):
     UNIQUE = auto()  # Two such nodes differ even when their operands are the same.
     ELEMENTWISE = auto()  # Its operands broadcast, and each element is computed by itself.
     MOVES = auto()  # It only rearranges the elements of its one operand.
+    QUANTIZED = auto()  # It makes or reads codes.
 
 
 @dataclass(frozen=True, eq=False)

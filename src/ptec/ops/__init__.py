@@ -39,6 +39,7 @@ from ptec.ops.layers import (
     RESIZE_BILINEAR,
     SOFTMAX,
     SUM,
+    SUM_POOL,
 )
 from ptec.ops.movement import (
     ARANGE,
@@ -63,6 +64,6 @@ __all__ = [
     "CONV_TRANSPOSE", "DELEGATE", "DIV", "ELU", "EMPTY", "EXPAND", "GELU", "GUARD", "HARDSWISH", "IF", "IMAGE_LAYERS",
     "ITEM", "KERNEL", "LAYER_NORM", "LEAKY_RELU", "LINEAR", "LOOP", "MATMUL", "MAX_POOL", "MEAN", "MUL", "NOT",
     "OPAQUE_KERNEL", "OR", "PAD", "PERMUTE", "PUT", "REDUCTIONS", "RESHAPE", "RESIZE_BILINEAR", "SCALAR", "SILU",
-    "SLICE", "SOFTMAX", "SUB", "SUM", "TAKE", "WHERE", "WHILE", "WRITE_SLICE", "Builder", "Weight", "broadcast_shape",
-    "element_range", "from_torch", "inverse", "to_torch", "with_dim",
+    "SLICE", "SOFTMAX", "SUB", "SUM", "SUM_POOL", "TAKE", "WHERE", "WHILE", "WRITE_SLICE", "Builder", "Weight",
+    "broadcast_shape", "element_range", "from_torch", "inverse", "to_torch", "with_dim",
 ]  # fmt: skip

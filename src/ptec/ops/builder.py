@@ -220,10 +220,14 @@ class Builder(Inserter):
         a, b = self._never_empty(a, b, -1 if transpose_b else -2)
         return self.build(layers.MATMUL, self.with_rank(a, rank), self.with_rank(b, rank), transpose_b=transpose_b)
 
-    def attention(self, q: Value, k: Value, v: Value, masks: Sequence[Value], scale: float) -> Value:
+    def attention(
+        self, q: Value, k: Value, v: Value, masks: layers.Masks, scale: float, causal: Dim | None = None
+    ) -> Value:
         """See `layers.ATTENTION`. The batch of `k` and `v` broadcasts, and so may their heads."""
         heads = elementwise.broadcast_shape(k.shape[1:2], v.shape[1:2])
         k = self.expand(k, (q.shape[0], *heads, k.shape[2], q.shape[3]))
         v = self.expand(v, (*k.shape[:3], v.shape[3]))
-        self.broadcast([(*q.shape[:3], k.shape[2]), *(mask.shape for mask in masks)])
-        return self.build(layers.ATTENTION, q, k, v, *masks, scale=float(scale))
+        given = masks.given
+        self.broadcast([(*q.shape[:3], k.shape[2]), *(mask.shape for mask in given.values())])
+        operands = (q, k, v, *given.values())
+        return self.build(layers.ATTENTION, *operands, scale=float(scale), masks=tuple(given), causal=causal)

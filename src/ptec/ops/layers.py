@@ -1,11 +1,12 @@
 """Reductions and the layers of neural networks, which backends lower as wholes."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
-from ptec.ir import Op, TensorType, Value
+from ptec.ir import Node, Op, TensorType, Value
 from ptec.ops.elementwise import broadcast_shape
 from ptec.ops.movement import last_axis_first, same_type
 from ptec.shapes import Dim, Shape
@@ -45,15 +46,40 @@ MATMUL = Op("matmul", _matmul_type, lambda a, b, *, transpose_b: a @ (b.mT if tr
 LINEAR = Op("linear", lambda x, weight, *_: TensorType(x.dtype, (*x.shape[:-1], weight.shape[0])), functional.linear)
 
 
-def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *masks: torch.Tensor, scale: float) -> torch.Tensor:
+class Masks(NamedTuple):
+    """The optional operands of attention. Each has rank 4, and broadcasts."""
+
+    keep: Value | None = None  # Where it is false, a score counts as 0. If it holds floats, it multiplies the scores.
+    bias: Value | None = None  # Added to the scores after that.
+    alive: Value | None = None  # Multiplies the result: 0 for a row that has no key.
+
+    @classmethod
+    def of(cls, attention: Node) -> "Masks":
+        return cls(**dict(zip(attention["masks"], attention.inputs[3:], strict=True)))
+
+    @property
+    def given(self) -> dict[str, Value]:
+        return {name: mask for name, mask in self._asdict().items() if mask}
+
+    def map(self, change: Callable[[Value], Value]) -> "Masks":
+        return Masks(**{name: change(mask) for name, mask in self.given.items()})
+
+
+def _attend(*operands: torch.Tensor, scale: float, masks: tuple[str, ...], causal: int | None) -> torch.Tensor:
+    q, k, v = operands[:3]
+    given = dict(zip(masks, operands[3:], strict=True))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    result = (q @ k.mT * scale + (masks[0] if masks else 0)).softmax(-1) @ v
-    return result * masks[1] if len(masks) == 2 else result
+    scores = q @ k.mT * scale
+    if "keep" in given:
+        scores = scores.where(given["keep"].bool(), 0)
+    if causal is not None:
+        scores = scores + torch.full_like(scores, MASKED).triu(causal + 1)
+    return (scores + given.get("bias", 0)).softmax(-1) @ v * given.get("alive", 1)
 
 
-# softmax(q @ k.T * scale + bias) @ v * alive, on [batch, heads, rows, width]. The last two operands are optional,
-# have rank 4 and broadcast. Consecutive heads of q share one of k and v.
-ATTENTION = Op("attention", lambda q, k, v, *_, scale: TensorType(q.dtype, (*q.shape[:3], v.shape[3])), _attend)
+# softmax(q @ k.T * scale) @ v, on [batch, heads, rows, width]. Consecutive heads of q share one of k and v.
+# `masks` names the further operands. If `causal` is not None, query i sees the keys up to i + causal.
+ATTENTION = Op("attention", lambda q, k, v, *_, **__: TensorType(q.dtype, (*q.shape[:3], v.shape[3])), _attend)
 
 
 def to_channels_last(rank: int) -> tuple[int, ...]:
@@ -129,9 +155,12 @@ def _max_pool(x: torch.Tensor, *, window: Any, stride: Any, pads: Pairs, dilatio
     return functional.max_pool2d(padded, window, stride, 0, dilation)
 
 
-def _avg_pool(x: torch.Tensor, *, window: Any, stride: Any, pads: Pairs, dilation: Any) -> Any:
-    total, count = (functional.pad(part, last_axis_first(pads)) for part in (x, torch.ones_like(x)))
-    return functional.avg_pool2d(total, window, stride) / functional.avg_pool2d(count, window, stride)
+def _sum_pool(x: torch.Tensor, *, window: Any, stride: Any, pads: Pairs, dilation: Any) -> Any:
+    return functional.avg_pool2d(functional.pad(x, last_axis_first(pads)), window, stride, divisor_override=1)
+
+
+def _avg_pool(x: torch.Tensor, **attrs: Any) -> Any:
+    return _sum_pool(x, **attrs) / _sum_pool(torch.ones_like(x), **attrs)
 
 
 def _resize_type(x: Value, *, size: tuple[int, int], align_corners: bool, channels_last: bool) -> TensorType:
@@ -141,6 +170,7 @@ def _resize_type(x: Value, *, size: tuple[int, int], align_corners: bool, channe
 # On floats, in two spatial axes. Padding takes no part in a maximum or an average.
 MAX_POOL = Op("max_pool", _pool_type, _in_either_layout(_max_pool))
 AVG_POOL = Op("avg_pool", _pool_type, _in_either_layout(_avg_pool))
+SUM_POOL = Op("sum_pool", _pool_type, _in_either_layout(_sum_pool))  # Its channels are always first.
 RESIZE_BILINEAR = Op(
     "resize_bilinear",
     _resize_type,

@@ -52,17 +52,18 @@ def _chosen_types(x: Value, *, axes: tuple[int, ...], scheme: Scheme) -> list[Te
     return [TensorType(DType.float32, tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape)))] * 2
 
 
+_CONVERTS = Trait.ELEMENTWISE | Trait.QUANTIZED
 # Between float32 and one grid that is known at compile time.
-QUANTIZE = Op("quantize", lambda x, *, grid: TensorType(grid.dtype, x.shape), _quantize, Trait.ELEMENTWISE)
-DEQUANTIZE = Op("dequantize", _floats, traits=Trait.ELEMENTWISE)
+QUANTIZE = Op("quantize", lambda x, *, grid: TensorType(grid.dtype, x.shape), _quantize, _CONVERTS)
+DEQUANTIZE = Op("dequantize", _floats, traits=_CONVERTS)
 # These two take scales, and perhaps zero points, of the first operand's rank: one for each of its equal blocks.
 # Codes of 4 `bits` are from -8 to 7. They take a byte each here, and the backends pack them.
-ENCODE = Op("encode", lambda x, *_, lo, hi, dtype: TensorType(dtype, x.shape))
-DECODE = Op("decode", _floats)
+ENCODE = Op("encode", lambda x, *_, lo, hi, dtype: TensorType(dtype, x.shape), traits=Trait.QUANTIZED)
+DECODE = Op("decode", _floats, traits=Trait.QUANTIZED)
 # The scales and the zero points that suit the data along `axes`.
 CHOOSE_GRID = Op("choose_grid", _chosen_types)
 # Dynamic quantization: chooses a grid for each row along the last axis, or for the `whole` tensor, and rounds to it.
-ROUND = Op("round_to_grid", same_type)
+ROUND = Op("round_to_grid", same_type, traits=Trait.QUANTIZED)
 
 
 class Stored(NamedTuple):

@@ -3,6 +3,7 @@
 from ptec.ir import Function
 from ptec.passes import arithmetic, attention, fusion, layout, quantized, summation, writes
 from ptec.passes.cleanup import merge_duplicates, remove_dead
+from ptec.passes.exactness import settle_exactness
 from ptec.passes.rewrite import Rules, rewrite
 from ptec.passes.schedule import schedule
 from ptec.target import Target
@@ -21,8 +22,9 @@ def simplify(function: Function, target: Target, rules: Rules = SIMPLIFY) -> Non
 
 
 def optimize(function: Function, target: Target) -> None:
-    # Attention is recognized first, while it still looks as its author wrote it.
     remove_dead(function)
+    settle_exactness(function, target)
+    # Attention is recognized first, while it still looks as its author wrote it.
     rewrite(function, target, layout.CHAINS + arithmetic.RULES + attention.RULES)
     simplify(function, target)
 

@@ -1,5 +1,7 @@
 """Arithmetic that need not be done."""
 
+import math
+
 from ptec import ops
 from ptec.dtypes import FLOATS, DType
 from ptec.ir import Node, Value
@@ -22,15 +24,40 @@ def uniform(x: Value) -> bool | int | float | None:
     return flat[0].item() if flat[0] == flat[-1] and bool((flat == flat[0]).all()) else None
 
 
+def _changes_a_zero(node: Node, zeros: Value) -> bool:
+    """-0.0 + 0.0 is 0.0, and so is -0.0 - -0.0."""
+    if node.op not in (ops.ADD, ops.SUB) or zeros.dtype not in FLOATS:
+        return False
+    return bool((zeros.weight.tensor().signbit() == (node.op is ops.SUB)).any())
+
+
 @RULES.on(*_NEUTRAL)
 def drop_neutral(b: Builder, node: Node) -> Value | None:
     if node.op is ops.AND and node.output.dtype is not DType.bool:
         return None
     x, y = node.inputs
     for kept, other in [(x, y)] if node.op in (ops.SUB, ops.DIV) else [(x, y), (y, x)]:
-        if uniform(other) == _NEUTRAL[node.op]:
+        if uniform(other) == _NEUTRAL[node.op] and not _changes_a_zero(node, other):
             return b.expand(kept, node.output.shape)
     return None
+
+
+@RULES.on(ops.CLAMP)
+def merge_clamps(b: Builder, node: Node) -> Value | None:
+    """The second clamp moves the bounds of the first as it moves any number, so the two need not overlap."""
+    [x], (lo, hi) = node.inputs, _bounds(node)
+    if (lo, hi) == (-math.inf, math.inf):
+        return x
+    inner = x.made_by(ops.CLAMP)
+    if not inner or x.only_user is not node:
+        return None
+    lo, hi = (min(max(bound, lo), hi) for bound in _bounds(inner))
+    return b.clamp(inner.inputs[0], None if lo == -math.inf else lo, None if hi == math.inf else hi)
+
+
+def _bounds(clamp: Node) -> tuple[float, float]:
+    lo, hi = clamp["lo"], clamp["hi"]
+    return -math.inf if lo is None else lo, math.inf if hi is None else hi
 
 
 @RULES.on(ops.CAST)

@@ -1,55 +1,82 @@
-"""Recognizing attention that is written out as matmul, softmax and matmul."""
+"""Recognizing attention that is written out as matmul, softmax and matmul.
+
+It assumes that scales and added masks may be regrouped, which changes only how a score is rounded.
+"""
 
 import math
+from typing import NamedTuple
 
 from ptec import ops
 from ptec.dtypes import FLOATS
 from ptec.ir import Node, Value
 from ptec.ops import Builder
-from ptec.ops.layers import MASKED
+from ptec.ops.layers import Masks
 from ptec.passes.rewrite import Rules
 from ptec.shapes import same_shape
 
 RULES = Rules()
-# A score that is filled with this or less has no weight, unless its whole row is so filled.
-_NO_WEIGHT = -1e9
 _LONGEST = 8
 
 
-def _number(x: Value) -> float | None:
-    return float(x.weight.scalar) if x.is_constant and x.numel == 1 else None
+class _Step(NamedTuple):
+    """What is done to the scores, which are the node's operand at `position`."""
+
+    node: Node
+    position: int
 
 
-def _reaches_product(x: Value, depth: int) -> bool:
-    node = x.made_by(ops.MATMUL, ops.ADD, ops.MUL, ops.DIV, ops.WHERE) if x.only_user and depth else None
-    if node is None or node.op is ops.MATMUL:
-        return node is not None
-    return any(same_shape(y.shape, x.shape) and _reaches_product(y, depth - 1) for y in node.inputs)
+def _factor(x: Value) -> float | None:
+    number = float(x.weight.scalar) if x.is_constant and x.numel == 1 else 0
+    return number if number and math.isfinite(number) else None
 
 
-def _peel(b: Builder, scores: Value) -> tuple[Node, float, list[Value]] | None:
-    """The product, scale and biases such that `scores` is product * scale + sum(biases)."""
-    scale = 1.0
-    biases: list[Value] = []
-    while _reaches_product(scores, _LONGEST) and (node := scores.node):
-        if node.op is ops.MATMUL:
-            return node, scale, biases
-        inner = next(y for y in node.inputs if same_shape(y.shape, scores.shape) and _reaches_product(y, _LONGEST))
-        others = [y for y in node.inputs if y is not inner]
-        number = _number(others[-1]) if len(others) == len(node.inputs) - 1 else math.nan
-        if node.op is ops.ADD and others:
-            biases.append(b.mul(others[0], scale))
-        elif node.op is ops.WHERE and number is not None and number <= _NO_WEIGHT and scale > 0:
-            fill = b.scalar(number if math.isinf(number) else MASKED, scores.dtype)
-            biases.append(b.where(others[0], *((0, fill) if inner is node.inputs[1] else (fill, 0))))
-        elif node.op is ops.MUL and number and math.isfinite(number):
-            scale *= number
-        elif node.op is ops.DIV and number and math.isfinite(number) and inner is node.inputs[0]:
-            scale /= number
-        else:
-            return None
-        scores = inner
+def _positions(node: Node) -> tuple[int, ...]:
+    """Where the scores may be among the operands."""
+    if node.op is ops.WHERE:
+        return 1, 2
+    if node.op is ops.ADD:
+        return 0, 1
+    candidates = (0, 1) if node.op is ops.MUL else (0,)
+    return tuple(position for position in candidates if _factor(node.inputs[1 - position]))
+
+
+def _steps(scores: Value, most: int) -> tuple[Node, list[_Step]] | None:
+    """The product that `scores` comes from, and the steps from there."""
+    node = scores.made_by(ops.MATMUL, ops.ADD, ops.MUL, ops.DIV, ops.WHERE)
+    if not node or not scores.only_user or not most:
+        return None
+    if node.op is ops.MATMUL:
+        return node, []
+    for position in _positions(node):
+        inner = node.inputs[position]
+        if (
+            node.inputs.count(inner) == 1
+            and same_shape(inner.shape, scores.shape)
+            and (found := _steps(inner, most - 1))
+        ):
+            return found[0], [*found[1], _Step(node, position)]
     return None
+
+
+def _replayed(b: Builder, steps: list[_Step]) -> tuple[float, Masks]:
+    """The bias is what the steps make of a score of 0, and so also what they leave where a score is filled."""
+    scale = 1.0
+    bias: Value | None = None
+    keep: Value | None = None
+    for node, position in steps:
+        if node.op is ops.WHERE:
+            condition, fill = node.inputs[0], node.inputs[3 - position]
+            kept = condition if position == 1 else b.elementwise(ops.NOT, condition)
+            bias = b.where(kept, bias or 0, fill)
+            keep = b.elementwise(ops.AND, keep, kept) if keep else kept
+            continue
+        other = node.inputs[1 - position]
+        if node.op is ops.ADD:
+            bias = b.add(bias, other) if bias else other
+        else:
+            scale = scale * other.weight.scalar if node.op is ops.MUL else scale / other.weight.scalar
+            bias = bias and b.elementwise(node.op, bias, other)
+    return scale, Masks(keep, bias)
 
 
 @RULES.on(ops.MATMUL)
@@ -58,16 +85,18 @@ def recognize(b: Builder, node: Node) -> Value | None:
     softmax = weights.made_by(ops.SOFTMAX)
     if not softmax or weights.only_user is not node or softmax["axis"] != weights.rank - 1 or weights.rank > 4:
         return None
-    if weights.dtype not in FLOATS or not (found := _peel(b, softmax.inputs[0])):
+    if weights.dtype not in FLOATS or not (found := _steps(softmax.inputs[0], _LONGEST)):
         return None
-    product, scale, biases = found
+    product, steps = found
+    scale, masks = _replayed(b, steps)
     q, k = product.inputs
+    q = b.expand(q, node.output.shape[:-2] + q.shape[-2:])
     k = k if product["transpose_b"] else b.transpose(k, -1, -2)
     v = b.transpose(v, -1, -2) if node["transpose_b"] else v
-    while len(biases) > 1:
-        biases.append(b.add(biases.pop(), biases.pop()))
-    q = b.expand(q, node.output.shape[:-2] + q.shape[-2:])
-    q, k, v, *masks = (b.with_rank(x, weights.rank) for x in (q, k, v, *biases))
-    if weights.rank == 3:
-        q, k, v, *masks = (b.unsqueeze(x, 1) for x in (q, k, v, *masks))
-    return b.reshape(b.attention(q, k, v, masks, scale), node.output.shape)
+
+    def as_heads(x: Value) -> Value:
+        x = b.with_rank(x, weights.rank)
+        return b.unsqueeze(x, 1) if weights.rank == 3 else x
+
+    result = b.attention(as_heads(q), as_heads(k), as_heads(v), masks.map(as_heads), scale)
+    return b.reshape(result, node.output.shape)

@@ -6,11 +6,14 @@ from ptec import ops
 from ptec.dtypes import FLOATS
 from ptec.ir import Node, Value
 from ptec.ops import Builder
+from ptec.ops.layers import Masks
 from ptec.passes.arithmetic import uniform
+from ptec.passes.contents import is_plain
 from ptec.passes.layout import unexpanded
 from ptec.passes.rewrite import Rules
 
 RULES = Rules()
+_MASKS_NOTHING = {"keep": 1, "bias": 0, "alive": 1}
 
 
 def channel_vector(b: Builder, constant: Value, layer: Node) -> Value | None:
@@ -38,15 +41,27 @@ def _scaled_weight(b: Builder, layer: Node, scale: Value) -> Value:
     return b.derive(weight.type, compute, weight, scale)
 
 
+def _is_exact_step(node: Node, vector: Value) -> bool:
+    numbers = vector.weight.tensor()
+    if node.op is ops.ADD:
+        return bool((numbers == numbers.round()).all())
+    return bool((torch.frexp(numbers).mantissa.abs() == 0.5).all())
+
+
 @RULES.on(ops.ADD, ops.MUL)
 def fold_into_layer(b: Builder, node: Node) -> Value | None:
-    """A constant scale or shift after a linear layer or a convolution, such as batch normalization leaves."""
+    """A constant scale or shift after a linear layer or a convolution, such as batch normalization leaves.
+
+    It assumes that the layer's sums are rounded anyway. Those of a fixed filter are exact, and must stay so.
+    """
     x, constant = node.inputs if node.inputs[1].is_constant else node.inputs[::-1]
     layer = x.made_by(ops.LINEAR, ops.CONV, ops.CONV_TRANSPOSE)
     if not layer or x.only_user is not node or x.dtype not in FLOATS:
         return None
     source, weight, *bias = layer.inputs
     if not all(part.is_constant for part in bias) or not (vector := channel_vector(b, constant, layer)):
+        return None
+    if is_plain(weight) and not _is_exact_step(node, vector):
         return None
     if node.op is ops.ADD:
         bias = [b.add(bias[0], vector) if bias else vector]
@@ -114,12 +129,13 @@ def _ungrouped(x: Value) -> Value | None:
 
 @RULES.on(ops.ATTENTION)
 def trim_attention(b: Builder, node: Node) -> Value | None:
-    q, k, v, *masks = node.inputs
+    q, k, v = node.inputs[:3]
     keys, values = _ungrouped(k), _ungrouped(v)
     if keys and values and keys.shape[1] == values.shape[1]:
         k, v = (b.squeeze(x, 2) if x.rank == 5 else x for x in (keys, values))
-    masks = list(map(unexpanded, masks))
-    while masks and uniform(masks[-1]) == len(masks) - 1:  # A bias of zeros, or rows that are all alive.
-        masks.pop()
-    operands = (q, k, v, *masks)
-    return None if operands == node.inputs else b.build(ops.ATTENTION, *operands, **node.attrs)
+    given = Masks.of(node).map(unexpanded).given
+    masks = {name: mask for name, mask in given.items() if uniform(mask) != _MASKS_NOTHING[name]}
+    operands = (q, k, v, *masks.values())
+    return (
+        None if operands == node.inputs else b.build(ops.ATTENTION, *operands, **node.attrs | {"masks": tuple(masks)})
+    )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from ptec import ops
 from ptec.ir import Block, Function, Node, Op, Trait, Value
@@ -12,6 +13,8 @@ from ptec.target import Target
 
 # Gives the values that replace the node's results, built before the node, or None if it does not apply.
 Rule = Callable[[Builder, Node], Value | Sequence[Value] | None]
+AnyRule = TypeVar("AnyRule", bound=Rule)
+Facts = TypeVar("Facts")
 
 
 class Rules:
@@ -25,8 +28,8 @@ class Rules:
     def wrapped(self, wrap: Callable[[Rule], Rule]) -> Rules:
         return Rules([(root, wrap(rule)) for root, rule in self._entries])
 
-    def on(self, *roots: Op | Trait) -> Callable[[Rule], Rule]:
-        def register(rule: Rule) -> Rule:
+    def on(self, *roots: Op | Trait) -> Callable[[AnyRule], AnyRule]:
+        def register(rule: AnyRule) -> AnyRule:
             self._entries += [(root, rule) for root in roots]
             return rule
 
@@ -96,3 +99,20 @@ def _rewrite_block(b: Builder, block: Block, rules: Rules) -> None:
 def rewrite(function: Function, target: Target, rules: Rules) -> None:
     """One sweep from first node to last, in which every new node is itself rewritten."""
     _rewrite_block(Builder(function, target), function.body, rules)
+
+
+def rewrite_once(
+    function: Function, target: Target, rules: Mapping[Op, Callable[[Builder, Node, Facts], Value | None]], facts: Facts
+) -> None:
+    """Applies rules that consult `facts` about the function as it is now, and so not to the nodes that they make."""
+    b = Builder(function, target)
+    replacements: dict[Value, Value] = {}
+    for node in [node for node in function.body.walk() if node.op in rules]:
+        b.anchor, b.origin = node, node.origin
+        if result := rules[node.op](b, node, facts):
+            replacements[node.output] = result
+    # Last first, since a replacement may itself be replaced.
+    for old, new in reversed(replacements.items()):
+        old.replace_with(new)
+        assert old.node
+        old.node.erase()

@@ -21,8 +21,9 @@ def add_in_stages(b: Builder, node: Node) -> Value | None:
     if x.dtype is not DType.float32 or upper(count) <= _LONGEST or x.op is DEQUANTIZE:  # Codes add exactly.
         return None
     if outer:
-        return b.reduce(node.op, b.reduce(node.op, x, [axis]), outer)
-    padded = b.pad(x, [(0, -count % _RUN), *[(0, 0)] * (x.rank - 1 - axis)])
-    runs = b.respell(padded, (*x.shape[:axis], ceil_div(count, _RUN), _RUN, *x.shape[axis + 1 :]))
-    total = b.reduce(ops.SUM, b.reduce(ops.SUM, runs, [axis + 1], keep=False), [axis])
+        total = b.reduce(ops.SUM, b.reduce(ops.SUM, x, [axis]), outer)
+    else:
+        padded = b.pad(x, [(0, -count % _RUN), *[(0, 0)] * (x.rank - 1 - axis)])
+        runs = b.respell(padded, (*x.shape[:axis], ceil_div(count, _RUN), _RUN, *x.shape[axis + 1 :]))
+        total = b.reduce(ops.SUM, b.reduce(ops.SUM, runs, [axis + 1], keep=False), [axis])
     return total if node.op is ops.SUM else b.div(total, count)

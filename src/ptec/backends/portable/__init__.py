@@ -1,15 +1,17 @@
 """Lowering to the kernels that every build of the runtime can have."""
 
 from ptec import ops
-from ptec.backends import attention
+from ptec.backends import attention, expansions
 from ptec.backends.portable import corrections, elementwise, layers, quantized
+from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
 from ptec.ir import Function, Node, Trait, Value
 from ptec.ops import Builder
 from ptec.ops.refusals import Refusals
 from ptec.ops.unavailable import UNAVAILABLE
 from ptec.passes import SIMPLIFY, Rules, layout, merge_duplicates, remove_dead, rewrite, simplify
-from ptec.passes.rewrite import Rule
+from ptec.passes.rewrite import Rule, rewrite_once
+from ptec.passes.selective import can_be_exact
 from ptec.target import Target
 
 
@@ -19,14 +21,22 @@ def _skip_empty(b: Builder, node: Node) -> Value | None:
 
 
 _MOVEMENTS = (ops.PAD, ops.TAKE, ops.EXPAND, ops.PERMUTE)
-_LAYERS = (ops.SOFTMAX, ops.LAYER_NORM, ops.LINEAR, ops.MATMUL, *ops.REDUCTIONS)
+_LAYERS = (ops.SOFTMAX, ops.LAYER_NORM, ops.LINEAR, ops.MATMUL, ops.SUM_POOL, *ops.REDUCTIONS)
 _EMPTIES = Rules()
 _EMPTIES.on(Trait.ELEMENTWISE, *_MOVEMENTS, *_LAYERS, *ops.IMAGE_LAYERS)(_skip_empty)
 _RULES = _EMPTIES + corrections.RULES + elementwise.RULES + layers.RULES
 
 
+def _centre_rows(b: Builder, node: Node, _: None) -> Value | None:
+    x = node.inputs[0]
+    if x.dtype is not DType.float32 or not can_be_exact(b.target, node, "mean.out", "sub.out"):
+        return None
+    return expansions.centred_layer_norm(b, node, b.reduce(ops.MEAN, x, [-1]))
+
+
 def prepare(function: Function, target: Target) -> None:
     """Breaks up what no kernel runs as a whole, while the pieces can still be simplified."""
+    rewrite_once(function, target, {ops.LAYER_NORM: _centre_rows}, None)
     simplify(function, target, SIMPLIFY + attention.RULES)
 
 

@@ -105,9 +105,10 @@ def max_pool(b: Builder, node: Node) -> Value:
     return b.kernel("aten::max_pool2d_with_indices.out", arguments, [type, type._replace(dtype=DType.int64)])[0]
 
 
-@RULES.on(ops.AVG_POOL)
+@RULES.on(ops.AVG_POOL, ops.SUM_POOL)
 def avg_pool(b: Builder, node: Node) -> Value:
-    options = node["window"], node["stride"], [before for before, _ in node["pads"]], False, False, None
+    divisor = 1 if node.op is ops.SUM_POOL else None
+    options = node["window"], node["stride"], [before for before, _ in node["pads"]], False, False, divisor
     return call(b, "avg_pool2d.out", *node.inputs, *options, type=node.output.type)
 
 

@@ -9,7 +9,7 @@ from ptec import ops
 from ptec.backends.xnnpack import nodes, schema
 from ptec.backends.xnnpack.blob import Blob, Quantization
 from ptec.dtypes import DType
-from ptec.ir import Node, Op, TensorType, Value
+from ptec.ir import Node, Op, TensorType, Trait, Value
 from ptec.ops import Builder
 from ptec.ops.quantized import Grid
 
@@ -34,7 +34,7 @@ class Filter(NamedTuple):
 
 # The operation `plain` with `attrs`, from operands on `grids` to a result on `grid`. XNNPACK can take every one.
 # A layer has a `filter` type, and its constants as further operands. If `dynamic`, it quantizes its float input.
-FUSED = Op("fused")
+FUSED = Op("fused", traits=Trait.QUANTIZED)
 
 
 def fuse(

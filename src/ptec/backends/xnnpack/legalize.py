@@ -8,17 +8,17 @@ import torch
 from ptec import ops
 from ptec.backends.expansions import silu, spelled_out_layer_norm
 from ptec.backends.xnnpack import nodes, schema
+from ptec.backends.xnnpack.exactness import NARROW_ROW, has_epsilon, is_power_of_two
 from ptec.ir import Node, Op, Value
 from ptec.ops import Builder
 from ptec.ops.elementwise import BY_NAME
 from ptec.ops.layers import to_channels_first, to_channels_last
 from ptec.passes import Rules
-from ptec.passes.arithmetic import uniform
+from ptec.passes.selective import can_be_exact
 from ptec.shapes import lower, product
 
 RULES = Rules()
 _WIDEST_DOT = 4096
-_NARROW_ROW = 256
 _MOST_PATCH_BYTES = 1 << 26
 _NO_HEIGHT = {"stride": 1, "dilation": 1, "pads": (0, 0), "extra": 0}
 
@@ -77,7 +77,7 @@ def convolve_by_product(b: Builder, node: Node) -> Value | None:
 def narrow_layer_norm(b: Builder, node: Node) -> Value | None:
     """The runtime's own kernel is faster on wide rows only."""
     width = node.output.shape[-1]
-    return spelled_out_layer_norm(b, node) if isinstance(width, int) and width <= _NARROW_ROW else None
+    return spelled_out_layer_norm(b, node) if isinstance(width, int) and width <= NARROW_ROW else None
 
 
 _rule(ops.SILU)(silu)
@@ -101,8 +101,7 @@ def reciprocal(b: Builder, node: Node) -> Value:
 def inverse_root_of_zero(b: Builder, node: Node) -> Value | None:
     """XNNPACK's own gives NaN for 0, so it is kept for normalizations, which add an epsilon first."""
     [x] = node.inputs
-    has_epsilon = x.node and x.op is ops.ADD and any((uniform(term) or 0) > 0 for term in x.node.inputs)
-    return None if has_epsilon else b.div(1, b.elementwise("sqrt", x))
+    return None if has_epsilon(x) else b.div(1, b.elementwise("sqrt", x))
 
 
 @_rule(ops.SOFTMAX)
@@ -119,17 +118,35 @@ def concat_by_fives(b: Builder, node: Node) -> Value | None:
     return b.concat([b.concat(parts[at : at + most], node["axis"]) for at in range(0, len(parts), most)], node["axis"])
 
 
+@_rule(ops.SUM_POOL)
+def add_by_convolution(b: Builder, node: Node) -> Value | None:
+    [x], channels = node.inputs, node.output.shape[1]
+    if not isinstance(channels, int):
+        return None
+    attrs = {name: value for name, value in node.attrs.items() if name != "window"}
+    ones = b.constant(torch.ones(channels, 1, *node["window"], dtype=torch.float32))
+    return b.build(ops.CONV, x, ones, groups=channels, **attrs)
+
+
 @_rule(ops.MEAN, ops.SUM)
 def reduce_by_pooling(b: Builder, node: Node) -> Value | None:
-    """XNNPACK reduces only by averaging the two axes before the last, or by a product with a constant."""
+    """XNNPACK reduces only by averaging the two axes before the last, or by a product with a constant.
+
+    An average is inexact unless its count is a power of two. So any other sum goes to the kernel, along one axis,
+    where that is fast.
+    """
     [x], first, last = node.inputs, node["axes"][0], node["axes"][-1]
     if any(axis not in node["axes"] and x.shape[axis] != 1 for axis in range(first, last)):
         return None
-    count, inner = product(x.shape[first : last + 1]), product(x.shape[last + 1 :])
+    outer, count, inner = x.shape[:first], product(x.shape[first : last + 1]), product(x.shape[last + 1 :])
     if lower(count) < 1 or (node.op is ops.MEAN and nodes.is_pooled(node)) or first + 3 > schema.MAX_RANK:
         return None
     if inner == 1 and isinstance(count, int) and count <= _WIDEST_DOT:
         weights = b.constant(torch.full((1, count), 1 / count if node.op is ops.MEAN else 1.0, dtype=torch.float32))
-        return b.respell(b.linear(b.respell(x, (*x.shape[:first], count)), weights), node.output.shape)
-    mean = b.reduce(ops.MEAN, b.respell(x, (*x.shape[:first], 1, count, inner)), [-2])
+        return b.respell(b.linear(b.respell(x, (*outer, count)), weights), node.output.shape)
+    if node.op is ops.SUM and not is_power_of_two(count) and can_be_exact(b.target, node, "sum.IntList_out"):
+        if first == last:
+            return None
+        return b.respell(b.reduce(ops.SUM, b.respell(x, (*outer, count, inner)), [-2]), node.output.shape)
+    mean = b.reduce(ops.MEAN, b.respell(x, (*outer, 1, count, inner)), [-2])
     return b.respell(mean if node.op is ops.MEAN else b.mul(mean, count), node.output.shape)

@@ -10,7 +10,7 @@ from ptec import ops
 from ptec.backends.xnnpack import halves, schema
 from ptec.backends.xnnpack.blob import Blob
 from ptec.dtypes import HALVES, DType
-from ptec.ir import Node, Op, Trait, Value
+from ptec.ir import Node, Op, Value
 from ptec.ops import Weight
 from ptec.ops.elementwise import BY_NAME
 from ptec.ops.quantized import stored
@@ -29,8 +29,6 @@ class _Kind(NamedTuple):
 
 
 _KINDS: dict[Op, _Kind] = {}
-_LOSE_SPECIAL_VALUES = ("sqrt", "rsqrt", "exp", "log", "clamp", "minimum", "maximum")
-_FURTHEST_TEST = 6
 _FURTHER_TYPES = {ops.CAST: {DType.float16}, ops.PERMUTE: HALVES}
 
 
@@ -59,21 +57,16 @@ def tensor_refusal(node: Node) -> str | None:
     return None
 
 
-def _is_tested(x: Value, steps: int) -> bool:
-    """Whether `isnan` or `isinf` looks at `x`, or at what a few steps make of each of its elements."""
-    return steps > 0 and any(
-        user.op.name in ("isnan", "isinf")
-        or (user.op.traits & (Trait.ELEMENTWISE | Trait.MOVES) and _is_tested(user.output, steps - 1))
-        for user in x.users
-    )
+def plain(node: Node) -> Op:
+    """The float operation that a node is, or that an integer kernel stands for."""
+    op: Op = node.attrs.get("plain", node.op)
+    return op
 
 
 def refusal(node: Node) -> str | None:
     """Why XNNPACK cannot take the node, or None if it can."""
     if node.op not in _KINDS:
         return "XNNPACK has no such operation"
-    if node.op.name in _LOSE_SPECIAL_VALUES and _is_tested(node.output, _FURTHEST_TEST):
-        return "the model tests its result for NaN or infinity, which XNNPACK does not keep"
     kind = _KINDS[node.op]
     return (None if kind.any_type else tensor_refusal(node)) or kind.refusal(node)
 
@@ -89,14 +82,15 @@ def encode(blob: Blob, nodes: list[Node]) -> None:
             continue
         kind, fields = encoded(blob, node)
         last, user = node, node.output.only_user
-        if _KINDS[node.op].clamps and user in members and user and user.op is ops.CLAMP:
+        if _KINDS[plain(node)].clamps and user in members and user and plain(user) is ops.CLAMP:
             fused.add(last := user)
             fields["clamp"] = _limits(last)
         blob.add(kind, **fields, output=blob.result(last.output, last.attrs.get("grid")))
 
 
 def _limits(clamp: Node) -> tuple[float, float]:
-    lo, hi = clamp["lo"], clamp["hi"]
+    attrs = dict(clamp.attrs.get("attrs", clamp.attrs))
+    lo, hi = attrs["lo"], attrs["hi"]
     return tuple(torch.tensor([-math.inf if lo is None else lo, math.inf if hi is None else hi]).float().tolist())
 
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import zip_longest
 
 from ptec import ops
 from ptec.backends.aliases import is_free
-from ptec.backends.xnnpack import nodes
+from ptec.backends.xnnpack import exactness, nodes
+from ptec.backends.xnnpack.barriers import is_barrier
 from ptec.backends.xnnpack.blob import Blob
-from ptec.ir import Block, Function, Node, Trait, Value
+from ptec.ir import Block, Function, Node
 from ptec.ops.calls import Operand
+from ptec.passes.needs import Needs
 from ptec.passes.schedule import IN_PLACE
 from ptec.pte.notes import Fallback
-from ptec.shapes import Dim, Expr, lower, product
+from ptec.shapes import Dim, product
 from ptec.shapes.algebra import terms_of
+from ptec.target import Target
 
 _MOST_NODES = 1000  # With at most four operands each, this keeps under the runtime's 4096 arguments.
 _PRODUCTS = (ops.LINEAR, ops.CONV, ops.CONV_TRANSPOSE, ops.MATMUL)
@@ -29,7 +31,7 @@ def _zeros(function: Function, sizes: Sequence[Dim]) -> set[Dim]:
 
 def _fragile(function: Function, node: Node) -> set[Dim]:
     """The sizes at whose 0 XNNPACK fails, where it should do nothing."""
-    op = node.attrs.get("plain", node.op)
+    op = nodes.plain(node)
     if op in ops.IMAGE_LAYERS:  # With no images, it takes their height and width from uninitialized memory.
         return _zeros(function, node.output.shape[:1])
     if op in _NEEDS_ELEMENTS:
@@ -55,13 +57,15 @@ class _Group:
         return True
 
 
-def _groups(function: Function, block: Block, fallbacks: list[Fallback]) -> list[list[Node]]:
+def _groups(
+    function: Function, block: Block, reasons: dict[Node, str | None], fallbacks: list[Fallback]
+) -> list[list[Node]]:
     """A node that stays outside goes before the open group, or else closes it. Each group ends up consecutive."""
     groups = [_Group(function)]
     for node in list(block):
         members = groups[-1].nodes
         follows = any(value.node in members for value in node.reads())
-        reason = nodes.refusal(node)
+        reason = reasons[node]
         if reason is None and (follows or not is_free(node)):
             if not groups[-1].add(node):
                 groups.append(_Group(function))
@@ -90,29 +94,16 @@ def _trimmed(group: list[Node]) -> list[Node]:
     return list(members)
 
 
-def _at_risk(value: Value) -> bool:
-    """Whether `value` is broadcast on some calls only. As an output, it is safe from this fault:
-
-    XNNPACK lets a result overwrite an operand of its size, and keeps that plan for as long as no tensor grows.
-    """
-    user = value.only_user
-    if not user or Trait.ELEMENTWISE not in user.attrs.get("plain", user.op).traits:
-        return False
-    result = user.output.shape
-    spread = [theirs for ours, theirs in zip_longest(value.shape[::-1], result[::-1], fillvalue=1) if ours == 1]
-    return isinstance(product(spread), Expr) and lower(product(spread)) <= 1
-
-
 def _call_instead(function: Function, group: list[Node]) -> None:
     members = set(group)
-    outputs = [node.output for node in group if not members.issuperset(node.output.users) or _at_risk(node.output)]
+    outputs = [node.output for node in group if not members.issuperset(node.output.users) or is_barrier(node.output)]
     blob = Blob(outputs)
     nodes.encode(blob, group)
     attrs = {"payload": blob.finish(), "arguments": tuple(map(Operand, range(len(blob.inputs))))}
     attrs["origins"] = tuple(value.node.origin for value in outputs if value.node)
     if fragile := {size for node in group for size in _fragile(function, node)}:
         attrs["unless_zero"] = product(sorted(fragile, key=str))
-    products = tuple(node.origin for node in group if node.attrs.get("plain", node.op) in _PRODUCTS)
+    products = tuple(node.origin for node in group if nodes.plain(node) in _PRODUCTS)
     origin = replace(products[0], products=products) if products else group[0].origin
     call = Node(ops.DELEGATE, blob.inputs, [value.type for value in outputs], attrs, origin)
     call.move_before(group[0])
@@ -122,11 +113,13 @@ def _call_instead(function: Function, group: list[Node]) -> None:
         old.replace_with(new)
 
 
-def delegate(function: Function) -> list[Fallback]:
+def delegate(function: Function, target: Target) -> list[Fallback]:
     """Replaces what XNNPACK can take by calls of it. Gives the reason for each node that stays outside."""
     fallbacks: list[Fallback] = []
+    needs = Needs(function)
+    reasons = {node: nodes.refusal(node) or exactness.refusal(node, needs, target) for node in function.body.walk()}
     for block in function.body.blocks():
-        for group in _groups(function, block, fallbacks):
+        for group in _groups(function, block, reasons, fallbacks):
             if trimmed := _trimmed(group):
                 _call_instead(function, trimmed)
     return fallbacks

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from ptec import ops, shapes
@@ -126,12 +126,19 @@ def max_pool_with_indices(count: int, b: Importer, x: Value, *options: Any) -> t
     return values, _where_largest(b, x, list(map(partial(_fixed_table, b), axes, x.shape[-count:])))
 
 
-def _share_counted(b: Importer, window: _Window, length: Dim, count_padding: bool, dtype: DType) -> Value:
-    """How much of each window lies within the input, or within that and its padding."""
+def _counted(b: Importer, window: _Window, length: Dim, count_padding: bool, dtype: DType) -> Value:
+    """How many elements of each window lie within the input, or within that and its padding."""
     margin = window.pads[0] * count_padding
     starts = b.cast(b.sub(b.mul(b.arange(window.number(length)), window.stride), window.pads[0]), dtype)
     ends = b.elementwise("minimum", b.add(starts, window.size), length + margin)
-    return b.div(b.sub(ends, b.clamp(starts, -margin, None)), window.size)
+    return b.sub(ends, b.clamp(starts, -margin, None))
+
+
+def _average(b: Importer, x: Value, axes: Sequence[_Window]) -> Value:
+    """Over whole windows. A volume is divided only once, since a mean of means is rounded twice."""
+    if len(axes) < 3:
+        return _pool(b, ops.AVG_POOL, x, axes)
+    return b.div(_pool(b, ops.SUM_POOL, x, axes), math.prod(w.size for w in axes))
 
 
 def avg_pool(count: int, b: Importer, x: Value, size: Any, stride: Any, padding: Any, *options: Any) -> Any:
@@ -139,16 +146,16 @@ def avg_pool(count: int, b: Importer, x: Value, size: Any, stride: Any, padding:
     axes = _windows(b, x, count, size, stride, padding, [1], ceil=ceil)
     if x.dtype not in FLOATS:
         return NotImplemented
-    if not count_padding and not divisor and all(w.pads[0] == w.pads[1] for w in axes):
+    if count < 3 and not count_padding and not divisor and all(w.pads[0] == w.pads[1] for w in axes):
         return _pool(b, ops.AVG_POOL, x, axes)
-    result = _pool(b, ops.AVG_POOL, b.pad(x, [w.pads for w in axes]), [w.unpadded() for w in axes])
-    if divisor:
-        return b.mul(result, math.prod(w.size for w in axes) / divisor)
-    for axis, window in enumerate(axes, -count):
-        if window.pads[1] > window.pads[0] * count_padding:
-            share = _share_counted(b, window, x.shape[axis], count_padding, x.dtype)
-            result = b.div(result, windows.along(b, share, axis, x))
-    return result
+    padded, whole = b.pad(x, [w.pads for w in axes]), [w.unpadded() for w in axes]
+    if not divisor and all(w.pads[1] <= w.pads[0] * count_padding for w in axes):
+        return _average(b, padded, whole)
+    counts = (
+        windows.along(b, _counted(b, window, x.shape[axis], count_padding, x.dtype), axis, x)
+        for axis, window in enumerate(axes, -count)
+    )
+    return b.div(_pool(b, ops.SUM_POOL, padded, whole), divisor or reduce(b.mul, counts))
 
 
 def _widest(length: Dim, count: Dim) -> Dim:
@@ -187,7 +194,7 @@ def adaptive_avg_pool(b: Importer, x: Value, sizes: Sequence[Dim]) -> Value:
         return b.full((*x.shape[: -len(sizes)], *sizes), 0, x.dtype)
     x = b.reduce(ops.MEAN, x, [axis for axis, size in enumerate(sizes, -len(sizes)) if size == 1])
     if axes := _even_windows(x, sizes):
-        return _pool(b, ops.AVG_POOL, x, axes)
+        return _average(b, x, axes)
 
     def layer(x: Value) -> Value:
         x = windows.channels_last(b, x)

@@ -8,14 +8,15 @@ from ptec.dtypes import DType
 from ptec.frontend.importer import Importer
 from ptec.frontend.registry import rule
 from ptec.ir import Value
-from ptec.ops.layers import MASKED
+from ptec.ops.layers import MASKED, Masks
 from ptec.ops.unavailable import UNAVAILABLE
 
 
 @rule("matmul", "mm.default", "bmm.default", "mv", "dot")
 def matmul(b: Importer, x: Value, y: Value) -> Value:
     result = b.matmul(b.with_rank(x, 2), b.unsqueeze(y, 1) if y.rank == 1 else y)
-    return b.squeeze(result, *[-2] * (x.rank == 1), *[-1] * (y.rank == 1))
+    added_axes = [axis for axis, operand in ((-2, x), (-1, y)) if operand.rank == 1]
+    return b.squeeze(result, *added_axes)
 
 
 @rule("linear")
@@ -42,23 +43,19 @@ def _as_heads(b: Importer, x: Value, batch: shapes.Shape) -> Value:
     return b.reshape(x, (shapes.product(x.shape[:-3]), *x.shape[-3:]))
 
 
-def _causal_bias(b: Importer, rows: shapes.Dim, columns: shapes.Dim, dtype: DType) -> Value:
-    row, column = (b.cast(b.arange(size), dtype) for size in (rows, columns))
-    return b.mul(b.clamp(b.sub(column, b.unsqueeze(row, 1)), 0, 1), MASKED)
-
-
-def _bias_and_alive(b: Importer, mask: Value, dtype: DType) -> tuple[Value, Value]:
+def _bias_and_alive(b: Importer, mask: Value, dtype: DType) -> Masks:
     """The additive mask, and 0 for each row that has no key at all, where eager gives zeros rather than NaN.
 
     Both depend on the mask alone, so layers that share a mask share them.
     """
     if mask.dtype is DType.bool:
-        return b.mul(b.sub(1, b.cast(mask, dtype)), MASKED), b.cast(b.reduce(ops.ANY, mask, [-1]), dtype)
+        bias = b.mul(b.sub(1, b.cast(mask, dtype)), MASKED)
+        return Masks(bias=bias, alive=b.cast(b.reduce(ops.ANY, mask, [-1]), dtype))
     mask = b.cast(mask, dtype)
     row = b.pad(mask, [(0, 1)], -math.inf) if b.function.may_be_zero(mask.shape[-1]) else mask
     alive = b.elementwise("ne", b.reduce(ops.AMAX, row, [-1]), -math.inf)
     floor = b.where(alive, b.scalar(-math.inf, dtype), 0)
-    return b.elementwise("maximum", mask, floor), b.cast(alive, dtype)
+    return Masks(bias=b.elementwise("maximum", mask, floor), alive=b.cast(alive, dtype))
 
 
 def _scaled(b: Importer, q: Value, scale: Any) -> tuple[Value, float]:
@@ -84,14 +81,9 @@ def attention(
     q, scale = _scaled(b, q, options["scale"])
     batch = ops.broadcast_shape(*(x.shape[:-2] for x in ((q,) if options["enable_gqa"] else (q, k, v))))
     result_shape = (*batch, q.shape[-2], v.shape[-1])
-    masks: tuple[Value, ...] = ()
-    if causal:
-        bias = _causal_bias(b, q.shape[-2], k.shape[-2], q.dtype)
-        if mask:
-            visible = b.elementwise("eq", bias, 0)
-            mask = b.where(visible, mask, False if mask.dtype is DType.bool else -math.inf)
-        masks = (b.with_rank(bias, 4),)
-    if mask:
-        masks = _bias_and_alive(b, _as_heads(b, mask, batch), q.dtype)
+    if causal and mask:
+        visible = b.elementwise("le", b.arange(k.shape[-2]), b.unsqueeze(b.arange(q.shape[-2]), 1))
+        mask, causal = b.where(visible, mask, False if mask.dtype is DType.bool else -math.inf), False
+    masks = _bias_and_alive(b, _as_heads(b, mask, batch), q.dtype) if mask else Masks()
     q, k, v = (_as_heads(b, x, batch) for x in (b.expand(q, batch + q.shape[-2:]), k, v))
-    return b.reshape(b.attention(q, k, v, masks, scale), result_shape)
+    return b.reshape(b.attention(q, k, v, masks, scale, 0 if causal else None), result_shape)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from ptec import ops, shapes
@@ -137,6 +136,4 @@ def vector_norm(b: Importer, x: Value, order: Any, axes: Axes = None, keep: bool
     size = x if order == 2 else b.elementwise("abs", x)
     if order in (math.inf, -math.inf):
         return b.reduce(ops.AMAX if order > 0 else ops.AMIN, size, axes, keep)
-    # A negative order turns zeros into infinities, which XNNPACK's roots get wrong.
-    raised = partial(power, b) if order > 0 else partial(b.elementwise, "pow")
-    return raised(b.reduce(ops.SUM, raised(size, order), axes, keep), 1 / order)
+    return power(b, b.reduce(ops.SUM, power(b, size, order), axes, keep), 1 / order)

@@ -1,0 +1,47 @@
+"""Shortcuts that are taken only where no result can show them, on every backend."""
+
+from ptec import ops
+from ptec.dtypes import FLOATS, DType
+from ptec.ir import Function, Node, Value
+from ptec.ops import Builder
+from ptec.passes.arithmetic import uniform
+from ptec.passes.layout import unexpanded
+from ptec.passes.needs import Need, Needs
+from ptec.passes.rewrite import rewrite_once
+from ptec.passes.selective import can_be_exact
+from ptec.target import Target
+
+
+def drop_zero(b: Builder, node: Node, needs: Needs) -> Value | None:
+    """Adding 0.0 only clears the sign of -0.0. Assumes that nothing divides by the result, or takes its angle."""
+    x, y = node.inputs
+    if Need.EXACT in needs[node.output] or x.dtype not in FLOATS:
+        return None
+    for kept, other in (x, y), (y, x):
+        if uniform(unexpanded(other)) == 0:
+            return b.expand(kept, node.output.shape)
+    return None
+
+
+def keep_rounding(b: Builder, node: Node, needs: Needs) -> Value | None:
+    """A result in half precision stays in float32 unless its rounding decides something."""
+    if node["implicit"] and Need.EXACT in needs[node.output]:
+        return b.cast(node.inputs[0], node["dtype"])
+    return None
+
+
+def keep_nan_in_maximum(b: Builder, node: Node, needs: Needs) -> Value | None:
+    """Neither backend's pooling lets NaN win."""
+    [x] = node.inputs
+    if not needs.contents[x].nan and Need.TESTED not in needs[node.output]:
+        return None
+    if not can_be_exact(b.target, node, "isnan.out", "_to_copy.out", "where.self_out"):
+        return None
+    nans = b.build(ops.MAX_POOL, b.cast(b.elementwise("isnan", x), x.dtype), **node.attrs)
+    return b.where(b.cast(nans, DType.bool), float("nan"), b.build(ops.MAX_POOL, x, **node.attrs))
+
+
+def settle_exactness(function: Function, target: Target) -> None:
+    needs = Needs(function)
+    rules = {ops.ADD: drop_zero, ops.CAST: keep_rounding, ops.MAX_POOL: keep_nan_in_maximum}
+    rewrite_once(function, target, rules, needs)

@@ -1,0 +1,119 @@
+"""How closely each float tensor must follow eager, judged by what the graph goes on to do with it.
+
+A rounding error is harmless until a cast, a comparison or the edge of a function's domain makes a step of it.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from enum import Flag, auto
+
+from ptec import ops
+from ptec.dtypes import FLOATS
+from ptec.ir import Block, Function, Node, Op, Trait, Value
+from ptec.ops.elementwise import BY_NAME, COMPARISONS
+from ptec.passes.contents import AllContents, Contents
+
+
+class Need(Flag):
+    NONE = 0
+    SEEN = auto()  # It is returned, or a division magnifies it: what is a whole number in eager must be one here.
+    EXACT = auto()  # Its last bit may decide something.
+    TESTED = auto()  # The graph looks for infinities or NaN in it.
+
+
+_DECIDES = Need.SEEN | Need.EXACT
+_STEPS = frozenset(
+    BY_NAME[name] for name in ("floor", "ceil", "round", "trunc", "sign", "fmod", "remainder", "floor_divide", "atan2")
+)
+_TESTS = (BY_NAME["isnan"], BY_NAME["isinf"])
+_COMPARISONS = frozenset(BY_NAME[name] for name in COMPARISONS)
+# The operand that a function's domain limits, and the numbers at which it ends or has a pole.
+_EDGES: dict[Op, tuple[int, tuple[int, ...]]] = {
+    ops.DIV: (1, (0,)),
+    BY_NAME["log1p"]: (0, (-1,)),
+    BY_NAME["acosh"]: (0, (1,)),
+    **{BY_NAME[name]: (0, (0,)) for name in ("reciprocal", "sqrt", "rsqrt", "log", "log2", "log10", "pow")},
+    **{BY_NAME[name]: (0, (-1, 1)) for name in ("acos", "asin", "atanh")},
+}
+
+
+def _is_special(x: Value, contents: Contents) -> bool:
+    return x.is_constant and (contents.nan or math.isinf(contents.lo) or math.isinf(contents.hi))
+
+
+class Needs:
+    """Of every tensor in a function, as it is now."""
+
+    def __init__(self, function: Function) -> None:
+        self.contents = AllContents(function)
+        self._found: dict[Value, Need] = {}
+        self._add(function.body.results, Need.SEEN)
+        updates = [function.body.results[index] for index in function.updates.values()]
+        self._repeat(function.body, list(function.updates), updates)
+
+    def __getitem__(self, value: Value) -> Need:
+        return self._found.get(value, Need.NONE)
+
+    def _add(self, values: Iterable[Value], need: Need) -> None:
+        for value in values:
+            if value.dtype in FLOATS and not value.is_constant:
+                self._found[value] = self[value] | need
+
+    def _pass_back(self, targets: Sequence[Value], sources: Sequence[Value]) -> bool:
+        """Gives each source the needs of its target. Gives whether any of them is new."""
+        before = [self[source] for source in sources]
+        for target, source in zip(targets, sources, strict=True):
+            self._add([source], self[target])
+        return before != [self[source] for source in sources]
+
+    def _repeat(self, block: Block, carried: Sequence[Value] = (), results: Sequence[Value] = ()) -> None:
+        while True:
+            for node in reversed(list(block)):
+                self._visit(node)
+            if not self._pass_back(carried, results):
+                return
+
+    def _visit(self, node: Node) -> None:
+        if node.op is ops.IF:
+            for region in node.regions:
+                self._pass_back(node.outputs, region.results)
+                self._repeat(region)
+        elif node.regions:
+            body = node.regions[-1]
+            for test in node.regions[:-1]:
+                self._repeat(test)
+                self._pass_back(test.parameters, body.parameters)
+            self._pass_back(node.outputs, body.parameters)
+            self._repeat(body, body.parameters, body.results)
+            self._pass_back(body.parameters, node.inputs)
+        else:
+            if need := self._of_operands(node):
+                self._add(node.inputs, need)
+            if node.op in _EDGES:
+                self._note_edge(node)
+
+    def _of_operands(self, node: Node) -> Need:
+        if Trait.QUANTIZED in node.op.traits:  # One code more or less is the noise that the user chose.
+            return Need.NONE
+        need = Need.NONE
+        for value in node.outputs:
+            need |= self[value]
+        if self.contents.is_learned_layer(node):  # Its sums are rounded in another order than eager's anyway.
+            return need & Need.TESTED
+        if self._tests(node):
+            return _DECIDES | Need.TESTED
+        is_discrete = any(value.dtype not in FLOATS and value.users for value in node.outputs)
+        return need | _DECIDES if is_discrete or node.op in _STEPS or node.op is ops.ITEM else need
+
+    def _tests(self, node: Node) -> bool:
+        if node.op not in _COMPARISONS:
+            return node.op in _TESTS
+        x, y = node.inputs
+        return x is y or any(_is_special(operand, self.contents[operand]) for operand in node.inputs)
+
+    def _note_edge(self, node: Node) -> None:
+        position, edges = _EDGES[node.op]
+        operand = node.inputs[position]
+        contents = self.contents[operand]
+        is_clear = all(map(contents.avoids, edges)) or (node.op.name == "sqrt" and contents.lo >= 0)
+        self._add([operand], Need.SEEN if is_clear else _DECIDES)

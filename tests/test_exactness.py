@@ -1,0 +1,191 @@
+"""Results that are exact in eager, or that decide something, must come out the very same."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional
+
+from ptec.errors import PtecWarning
+from tests.support import Loaded, check, compiled, exported, instructions
+
+length = Dim("length", min=1, max=64)
+SQUARES = torch.arange(1.0, 65) ** 2
+
+
+def exactly(model, *calls, **options):
+    return check(model, *calls, tolerance=0, **options)
+
+
+def outside_xnnpack(model, *example):
+    return set(instructions(compiled(exported(model, example)))) - {"delegate", "executorch_prim::et_view.default"}
+
+
+@pytest.mark.parametrize("axes", [0, 1, 2, (0, 1), (1, 2), (0, 2), (0, 1, 2)], ids=str)
+def test_sums_and_means_of_whole_numbers(axes):
+    def model(x):
+        return x.sum(axes), x.mean(axes), x.sum(axes).long(), x.mean(axes) >= 1
+
+    calls = [torch.ones(7, n, 41) for n in (41, 1, 47, 55, 64)]
+    exactly(model, *calls, torch.randint(9, (7, 49, 41)).float(), dims=[{1: length}])
+    exactly(model, calls[0])
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: functional.avg_pool1d(x.flatten(2), 41, 1),
+        lambda x: functional.avg_pool2d(x, 7, 1, 3),
+        lambda x: functional.avg_pool2d(x, 7, 1, 3, count_include_pad=False),
+        lambda x: functional.avg_pool2d(x, 5, 3, ceil_mode=True),
+        lambda x: functional.avg_pool2d(x, (7, 5), 1, divisor_override=1),
+        lambda x: functional.avg_pool3d(x[None], 3, 1, 1, count_include_pad=False),
+        lambda x: functional.adaptive_avg_pool2d(x, 1),
+    ],
+)
+def test_averages_of_windows(pool):
+    torch.manual_seed(0)
+    calls = [torch.randint(256, (1, 3, n, 11)).float() for n in (9, 7, 41)]
+    exactly(pool, *calls, torch.full((1, 3, 14, 11), 255.0), dims=[{2: Dim("height", min=7, max=41)}])
+
+
+def test_uneven_adaptive_windows_keep_a_constant():
+    exactly(lambda x: functional.adaptive_avg_pool1d(x, 3), torch.full((1, 2, 121), 7.0))
+
+
+def test_an_average_that_only_feeds_a_learned_layer_stays_a_pooling():
+    model = nn.Sequential(nn.AvgPool2d(3, 1), nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Conv2d(4, 2, 1))
+    assert not outside_xnnpack(model, torch.randn(1, 3, 9, 9))
+    assert outside_xnnpack(model[:3], torch.randn(1, 3, 9, 9)) == {"aten::sum.IntList_out"}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        torch.sqrt,
+        lambda x: (x**0.5).floor(),
+        lambda x: (x + 1e-12).sqrt().long(),
+        lambda x: (1 / (x + 1e-12).rsqrt()).ceil(),
+        lambda x: torch.stack([x.sqrt() * 3, x.sqrt() * 4]).norm(dim=0),
+        lambda x: torch.cond(x.sum() > 0, lambda y: (y + 1e-12).sqrt(), lambda y: -y, (x,)).long(),
+    ],
+)
+def test_roots_of_squares(model):
+    exactly(model, SQUARES)
+
+
+def test_a_normalization_keeps_its_root_in_xnnpack():
+    assert not outside_xnnpack(lambda x: x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt(), torch.randn(3, 5))
+
+
+def test_what_a_loop_carries_is_exact_for_the_next_turn():
+    def model(x):
+        def step(i, root, count):
+            return i + 1, (x + 1e-12).sqrt(), count + root.long()
+
+        return torch.while_loop(lambda i, *_: i < 2, step, (torch.tensor(0), x * 0, x.long() * 0))[2]
+
+    exactly(model, SQUARES)
+
+
+def test_a_fixed_filter_does_not_absorb_a_fraction():
+    def model(mask):
+        neighbours = functional.conv1d(mask, torch.ones(1, 1, 10))
+        return neighbours * 0.1, functional.conv1d(mask, torch.full((1, 1, 10), 2.0)) + 0.1
+
+    exactly(model, (torch.arange(30) > 9).float().view(1, 1, 30))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_rounded_before_it_decides(dtype):
+    x = torch.arange(1.0, 250).to(dtype)
+    exactly(lambda x: ((x / 7 * 7).long(), x / 3 + 1 > 1 + x * (1 / 3), (x * 200 * 2 / 4).isinf()), x)
+
+
+@pytest.mark.parametrize("width", [48, 256, 300])
+def test_layer_norm_with_a_large_mean(width):
+    def model(x):
+        return functional.layer_norm(x, x.shape[1:]), functional.group_norm(x[None], 3)
+
+    torch.manual_seed(0)
+    calls = [torch.randn(3, n) * 5 + 1013 for n in (width, 8, 400)]
+    check(model, calls[0], tolerance=1e-3)
+    check(model, *calls, dims=[{1: Dim("n", min=8, max=400)}], tolerance=1e-3)
+    check(lambda x: functional.layer_norm(x, x.shape[1:], eps=1e-12), torch.full((2, width), 255.0))
+
+
+def test_adding_zero_clears_the_sign_where_that_shows():
+    def model(x):
+        return 1 / (x + 0.0), 1 / (x - -0.0), 1 / (x + -0.0), 1 / (x - 0.0), (x + torch.zeros_like(x)).signbit()
+
+    exactly(model, torch.tensor([-0.0, 0.0, 2.0]))
+    assert instructions(compiled(exported(lambda x: x.sin() + 0.0, [torch.ones(2)]))) == ["aten::sin.out"]
+
+
+def in_a_picture(pool):
+    return lambda x: pool(x.view(1, 1, 2, -1), 2)
+
+
+MAKERS = {
+    "infinity": lambda x: x.abs().masked_fill(x == 0, math.inf),
+    "largest": lambda x: x.abs().masked_fill(x == 0, torch.finfo().max),
+    "pole": lambda x: 1 / x,
+    "overflow": lambda x: (x * 60).exp(),
+    "logarithm": torch.log,
+    "root": torch.sqrt,
+    "quotient": lambda x: x / x,
+    "padding": lambda x: functional.pad(x, (1, 1), value=math.nan),
+}
+READERS = [
+    torch.sqrt,
+    torch.log,
+    torch.relu,
+    lambda x: (x + 1e-6).rsqrt(),
+    lambda x: (-x).exp(),
+    lambda x: x.maximum(torch.tensor(0.5)),
+    lambda x: x.minimum(x.flip(0)),
+    in_a_picture(functional.max_pool2d),
+    in_a_picture(functional.avg_pool2d),
+]
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+def test_special_values_that_the_graph_makes(maker):
+    check(lambda x: [read(MAKERS[maker](x)) for read in READERS], torch.tensor([4.0, 0.0, -2.0, 1.0, 1.0, 0.5, 1, 1]))
+
+
+@pytest.mark.parametrize(
+    "test", [torch.isnan, torch.isfinite, torch.nan_to_num, lambda x: x != x, lambda x: x == math.inf]
+)
+def test_special_inputs_that_the_graph_tests_for(test):
+    def model(x):
+        far = functional.linear(x.exp().view(4, 2), weight).relu()
+        for _ in range(8):
+            far = far * 0.5 + 1
+        return [test(far), *(test(read(x)) for read in READERS)]
+
+    weight = torch.rand(3, 2)
+    check(model, torch.tensor([4.0, math.nan, 1.0, math.inf, 1.0, 0.5, 1.0, 1.0]))
+
+
+def test_subnormal_numbers_that_the_graph_makes():
+    def model(p, logits):
+        return (
+            (p + 1e-45).log(),
+            p.clamp(min=1e-39).log(),
+            p / (p + 1e-40),
+            p * 1e-40 > 0,
+            logits.softmax(0).log(),
+            (logits.sigmoid() * 2).log(),
+        )
+
+    check(model, (torch.tensor([0.0, 0.25, 0.75]), torch.tensor([-88.0, 0.0, 2.0])))
+
+
+def test_a_selective_build_without_the_exact_kernel_gets_a_warning():
+    program = exported(torch.sqrt, [SQUARES])
+    with pytest.warns(PtecWarning, match=r"The sqrt .* Add aten::sqrt.out"):
+        method = Loaded(compiled(program, operators=["aten::add.out"]))
+    torch.testing.assert_close(method(SQUARES), [SQUARES.sqrt()])
