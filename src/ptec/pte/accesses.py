@@ -247,3 +247,16 @@ class _Tracer:
         choices = self._bound[destination] = self._moved.setdefault(destination, [])
         choices += begins
         return Step(reads, begins=begins, ends=choices)
+
+
+def rebound_tensors(method: Method) -> set[int]:
+    """The tensors that are pointed at another's memory as the method runs."""
+    rebound = set()
+    for instruction in method.instructions:
+        if isinstance(instruction, MoveCall):
+            rebound.add(instruction.target)
+        elif isinstance(instruction, KernelCall) and (
+            instruction.operator == VIEW or not split_arguments(instruction)[1]
+        ):
+            rebound.update(instruction.args[-1:])
+    return rebound

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from ptec import flatbuffer
 from ptec.flatbuffer import MalformedError, Table, Union
-from ptec.pte.model import Delegate
+from ptec.pte.model import Data, Delegate
 
 XNNPACK = "XnnpackBackend"
 
-_HEADER = struct.Struct("<4x4s2xII")  # Magic, and the flatbuffer's start and size.
+_HEADER = struct.Struct("<4x4s2xII4xQ")  # Magic, the flatbuffer's start and size, and the size of the weights.
 _INPUT, _OUTPUT = 1, 2
-_TENSOR = Table(datatype=None, num_dims=None, dims=None, constant_buffer_idx=None, external_id="u32", flags="u32")
+_FLOAT16 = 2
+_TENSOR = Table(datatype="i16", num_dims="u32", dims=None, constant_buffer_idx="u32", external_id="u32", flags="u32")
 _GRAPH = Table(
     version=None,
     xnodes=None,
@@ -30,6 +31,9 @@ class Interface(NamedTuple):
     outputs: frozenset[int] = frozenset()
     keys: frozenset[str] = frozenset()  # The named data that it looks up.
     fault: str = ""  # Why the blob cannot be read.
+    filters: frozenset[str] = frozenset()  # The keys that are neither biases nor scales.
+    has_halves: bool = False  # Whether any of its weights is float16.
+    inline_bytes: int = 0  # Of weights in the blob itself.
 
 
 class Interfaces:
@@ -45,23 +49,35 @@ class Interfaces:
         blob = delegate.blob
         if blob.digest not in self._known:
             try:
-                self._budget.spend(blob.size >> 12)  # Segments may overlap, so the file's size does not bound this.
-                self._known[blob.digest] = self._read(memoryview(blob.read()).cast("B"))
+                self._known[blob.digest] = self._read(blob)
             except MalformedError as error:
                 self._known[blob.digest] = Interface(fault=str(error))
         return self._known[blob.digest]
 
-    def _read(self, blob: memoryview) -> Interface:
-        if len(blob) >= _HEADER.size and (header := _HEADER.unpack_from(blob))[0] == b"XH00":
-            blob = blob[header[1] :][: header[2]]
-        if bytes(blob[4:8]) not in (b"XN00", b"XN01"):
+    def _read(self, blob: Data) -> Interface:
+        start, size, inline_bytes = 0, blob.size, 0
+        if blob.size >= _HEADER.size and (header := _HEADER.unpack(blob.head(_HEADER.size)))[0] == b"XH00":
+            _, start, size, inline_bytes = header
+        end = min(start + size, blob.size)
+        self._budget.spend(end >> 12)  # Segments may overlap, so the file's size does not bound this.
+        encoded = blob.head(end)[start:]
+        if bytes(encoded[4:8]) not in (b"XN00", b"XN01"):
             raise MalformedError("it is not an XNNPACK graph")
-        graph = flatbuffer.parse(_GRAPH, blob, budget=self._budget)
+        graph = flatbuffer.parse(_GRAPH, encoded, budget=self._budget)
         members = [entry["value"][1] for entry in graph["xvalues"] or () if entry["value"]]
         tensors = [member.get("tensor") or member for member in members]
         inputs, outputs = (
             frozenset(tensor["external_id"] for tensor in tensors if tensor.get("flags", 0) & flag)
             for flag in (_INPUT, _OUTPUT)
         )
-        keys = frozenset(filter(None, (entry["named_key"] for entry in graph["constant_data"] or ())))
-        return Interface(inputs, outputs, keys)
+        keys = {index: key for index, entry in enumerate(graph["constant_data"] or ()) if (key := entry["named_key"])}
+        weights = [tensor for tensor in tensors if tensor.get("constant_buffer_idx")]
+        filters = {weight["constant_buffer_idx"] for weight in weights if weight["num_dims"] > 1}
+        return Interface(
+            inputs,
+            outputs,
+            frozenset(keys.values()),
+            filters=frozenset(keys[index] for index in filters if index in keys),
+            has_halves=any(weight["datatype"] == _FLOAT16 for weight in weights),
+            inline_bytes=min(inline_bytes, blob.size - end),
+        )

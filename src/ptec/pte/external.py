@@ -1,10 +1,13 @@
 """Moves a program's weights into a `.ptd` file, which the runtime loads beside the `.pte`."""
 
+import mmap
 from dataclasses import replace
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from ptec import flatbuffer
-from ptec.pte import schema
+from ptec.errors import BadFileError
+from ptec.pte import schema, weight_cache
 from ptec.pte.delegates import Interfaces
 from ptec.pte.model import Data, EValue, Executable, Tensor
 from ptec.pte.segments import Segments, with_header
@@ -49,11 +52,44 @@ def keys(executable: Executable, interfaces: Interfaces) -> set[str | None]:
     return named | {x.name for method in methods for x in method.values if isinstance(x, Tensor) and x.external}
 
 
+class Entry(NamedTuple):
+    """Where a `.ptd` file has the bytes of one name."""
+
+    offset: int
+    is_tensor: bool
+
+
+def _entries(path: Path) -> dict[str, Entry]:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        header = contents[schema.HEADER_OFFSET : schema.HEADER_OFFSET + schema.PTD_HEADER.size]
+        *_, start, size = schema.PTD_HEADER.unpack(header.ljust(schema.PTD_HEADER.size, b"\xff"))
+        if size and start + size > len(contents):
+            raise flatbuffer.MalformedError
+        table = flatbuffer.parse(schema.FLAT_TENSOR, contents)
+    segments, named = table["segments"] or (), table["named_data"] or ()
+    if any(entry["key"] is None or entry["segment_index"] >= len(segments) for entry in named):
+        raise flatbuffer.MalformedError
+    return {x["key"]: Entry(segments[x["segment_index"]]["offset"], bool(x["tensor_layout"])) for x in named}
+
+
+def read(path: Path) -> dict[str, Entry]:
+    """The names in a `.ptd` file. Its weights are left on disk."""
+    try:
+        return _entries(path)
+    except flatbuffer.MalformedError:
+        raise BadFileError(f"Cannot read {path}: it is cut short or corrupted. Copy it again.") from None
+
+
 def write(weights: Weights, file: BinaryIO, alignment: int = 1) -> None:
     """Write a `.ptd` file, holding one weight in memory at a time."""
     segments = Segments(alignment)
+    own = weight_cache.separated({key: data for key, (data, tensor) in weights.items() if not tensor})
     entries = [
-        {"key": key, "segment_index": segments.add(data), "tensor_layout": tensor and tensor_layout(tensor)}
+        {
+            "key": key,
+            "segment_index": segments.add(own.get(key, data)),
+            "tensor_layout": tensor and tensor_layout(tensor),
+        }
         for key, (data, tensor) in weights.items()
     ]
     header = schema.PTD_HEADER

@@ -1,5 +1,6 @@
 """What a `.pte` file holds, without its encoding: the writer takes this and the reader gives it."""
 
+import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,45 @@ class Data:
     size: int
     digest: str
     read: Callable[[], bytes | memoryview]
+
+    def head(self, size: int) -> memoryview:
+        """Up to `size` bytes from its start."""
+        return memoryview(self.read()).cast("B")[:size]
+
+
+@dataclass(frozen=True, eq=False)
+class StoredData(Data):
+    """Bytes of a file that was read."""
+
+    offset: int
+    fetch: Callable[[int, int], bytes | memoryview]
+
+    def head(self, size: int) -> memoryview:
+        return memoryview(self.fetch(self.offset, min(size, self.size)))
+
+
+@dataclass(frozen=True, eq=False)
+class JoinedData(Data):
+    """Pieces with zeros between them, which are written one at a time."""
+
+    pieces: tuple[tuple[int, Data], ...]  # Each with its offset. The first is at 0, and the last ends the whole.
+
+    @classmethod
+    def of(cls, *pieces: tuple[int, Data]) -> "JoinedData":
+        size = pieces[-1][0] + pieces[-1][1].size
+
+        def read() -> memoryview:
+            whole = memoryview(bytearray(size))
+            for offset, piece in pieces:
+                whole[offset : offset + piece.size] = piece.head(piece.size)
+            return whole
+
+        layout = repr([(offset, piece.digest) for offset, piece in pieces])
+        return cls(size, hashlib.sha256(layout.encode()).hexdigest(), read, pieces)
+
+    def head(self, size: int) -> memoryview:
+        first = self.pieces[0][1]
+        return first.head(size) if size <= first.size else super().head(size)
 
 
 class Allocation(NamedTuple):
@@ -78,6 +118,7 @@ class Delegate:
     backend: str
     blob: Data
     compile_specs: tuple[tuple[str, bytes], ...] = ()
+    inline: Data | None = None  # A blob to the same effect that holds its weights itself, for the writer to choose.
 
 
 @dataclass

@@ -16,7 +16,7 @@ from ptec.dtypes import DType
 from ptec.errors import BadFileError
 from ptec.flatbuffer import MalformedError, Span
 from ptec.pte import schema
-from ptec.pte.model import Allocation, Data, Delegate, EValue, Executable, Instruction, Method, Tensor
+from ptec.pte.model import Allocation, Data, Delegate, EValue, Executable, Instruction, Method, StoredData, Tensor
 
 MAX_FLATBUFFER = 2**31 - 1  # The format's own limit.
 MAX_NAME = 4096
@@ -160,7 +160,8 @@ class _Decoder:
 
     def _data(self, span: Span) -> Data:
         fetch = self._fetch  # Holding `self` would keep the decoded tables alive.
-        return Data(span.size, f"{span.offset}+{span.size}", lambda: fetch(*span) if span.size else b"")
+        digest = f"{span.offset}+{span.size}"
+        return StoredData(span.size, digest, lambda: fetch(*span) if span.size else b"", span.offset, fetch)
 
     def _method(self, plan: _Fields) -> Method:
         operators = [

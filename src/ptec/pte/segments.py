@@ -2,11 +2,11 @@
 
 from typing import BinaryIO
 
-from ptec.pte.model import Data
+from ptec.pte.model import Data, JoinedData
 from ptec.pte.schema import HEADER_OFFSET
 
 ALIGNMENT = 128
-_OVERREAD = 16  # XNNPACK's kernels may read this far past a tensor.
+OVERREAD = 16  # XNNPACK's kernels may read this far past a tensor.
 _CHUNK = 1 << 26  # One write may be cut short at 2 GB.
 
 
@@ -16,7 +16,8 @@ class Segments:
     def __init__(self, alignment: int = 1) -> None:
         self.size = 0
         self._alignment = max(alignment, ALIGNMENT)
-        self._placed: dict[tuple[str, int], tuple[int, Data]] = {}
+        self._offsets: dict[tuple[str, int], int] = {}
+        self._contents: list[Data] = []
         self._segments: dict[tuple[int, int], int] = {}
 
     def aligned(self, offset: int) -> int:
@@ -25,10 +26,18 @@ class Segments:
     def place(self, data: Data) -> int:
         """The offset of `data` from the start of the segments."""
         key = (data.digest, data.size)
-        if key not in self._placed:
-            self._placed[key] = (self.size, data)
-            self.size = self.aligned(self.size + data.size + _OVERREAD)
-        return self._placed[key][0]
+        if key not in self._offsets:
+            self._offsets[key] = self.size
+            self._contents.append(data)
+            self.size = self.aligned(self.size + data.size + OVERREAD)
+        return self._offsets[key]
+
+    def share_last_piece(self, whole: JoinedData) -> None:
+        """Places `whole`, and lets its last piece serve for equal data that is placed later."""
+        inner_offset, last = whole.pieces[-1]
+        offset = self.place(whole) + inner_offset
+        if offset == self.aligned(offset):
+            self._offsets.setdefault((last.digest, last.size), offset)
 
     def span(self, offset: int, size: int) -> int:
         """The index of a segment that covers these bytes. Segments may overlap."""
@@ -42,12 +51,23 @@ class Segments:
         return [{"offset": offset, "size": size} for offset, size in self._segments]
 
     def write(self, file: BinaryIO) -> None:
-        for _, data in self._placed.values():
+        for data in self._contents:
             _write_data(data, file)
-            file.write(bytes(self.aligned(data.size + _OVERREAD) - data.size))
+            file.write(bytes(self.aligned(data.size + OVERREAD) - data.size))
+
+
+def _write_pieces(data: JoinedData, file: BinaryIO) -> None:
+    end = 0
+    for offset, piece in data.pieces:
+        file.write(bytes(offset - end))
+        _write_data(piece, file)
+        end = offset + piece.size
 
 
 def _write_data(data: Data, file: BinaryIO) -> None:
+    if isinstance(data, JoinedData):
+        _write_pieces(data, file)
+        return
     if not data.size:
         return
     view = memoryview(data.read()).cast("B")

@@ -18,7 +18,7 @@ from ptec.pte.model import (
 
 
 class Fault(NamedTuple):
-    kind: str  # "index", "jump", "tensor", "argument", "kernel", "delegate", "overwrite", "method" or "limit".
+    kind: str  # "index", "jump", "tensor", "argument", "kernel", "delegate", "cache", "overwrite", "method" or "limit".
     message: str
     instruction: int | None = None
 

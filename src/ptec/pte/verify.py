@@ -1,13 +1,13 @@
 """Checks any program against what the runtime accepts, without running it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 from ptec.dtypes import DType
 from ptec.flatbuffer import Budget, MalformedError
-from ptec.pte import accesses, model
+from ptec.pte import accesses, external, model, weight_cache
 from ptec.pte.delegates import Interfaces
 from ptec.pte.model import DelegateCall, EValue, Executable, FreeCall, JumpFalse, KernelCall, Method, Tensor
 from ptec.pte.overwrites import overwrite_faults
@@ -17,6 +17,7 @@ from ptec.target import Parameter, Target, find
 
 MAX_FINDINGS = 1000
 
+_RECOMPILE = "Compiling the model again mends it."
 _RUNTIME_NAMESPACES = ("aten::", "executorch_prim::", "dim_order_ops::")
 _SCALARS = (int, float, bool)
 _ACCEPTED: dict[str, tuple[type, ...]] = {
@@ -48,12 +49,35 @@ class Finding:
         return printable(f"{self.method}{place}: {self.message}")
 
 
-def verify(executable: Executable, target: Target | None = None) -> list[Finding]:
-    """What is wrong with a program, up to `MAX_FINDINGS`. A sound program gives an empty list."""
-    return list(islice(_findings(executable, target or Target()), MAX_FINDINGS))
+def verify(
+    executable: Executable, target: Target | None = None, weights: Mapping[str, external.Entry] | None = None
+) -> list[Finding]:
+    """What is wrong with a program and its `.ptd` file, up to `MAX_FINDINGS`. A sound program gives an empty list."""
+    addresses = {key: (".ptd", entry.offset) for key, entry in (weights or {}).items()}
+    addresses |= {
+        key: (".pte", x.offset) for key, x in executable.named_data.items() if isinstance(x, model.StoredData)
+    }
+    return list(islice(_findings(executable, target or Target(), addresses), MAX_FINDINGS))
 
 
-def _findings(executable: Executable, target: Target) -> Iterator[Finding]:
+def verify_weights(weights: Mapping[str, external.Entry]) -> list[Finding]:
+    """What may be wrong with a `.ptd` file, as far as can be told without its program."""
+    groups = weight_cache.sharers({key: entry.offset for key, entry in weights.items() if not entry.is_tensor})
+    advice = "That is a fault if one XNNPACK delegate uses both: verify the .pte file to find out, or compile it again."
+    return [Finding("weights", "cache", f"{a} and {b} share bytes. {advice}") for a, b, *_ in groups[:MAX_FINDINGS]]
+
+
+def _cache_faults(
+    method: Method, addresses: Mapping[str, object], interfaces: Interfaces, budget: Budget
+) -> Iterator[Fault]:
+    for index, delegate in enumerate(method.delegates):
+        if interface := interfaces.of(delegate):
+            budget.spend(len(interface.keys))
+            for message in weight_cache.faults(interface, addresses):
+                yield Fault("cache", f"delegate {index} {message}. {_RECOMPILE}")
+
+
+def _findings(executable: Executable, target: Target, addresses: Mapping[str, object]) -> Iterator[Finding]:
     for name, count in Counter(method.name for method in executable.methods).items():
         if count > 1:
             yield Finding(name, "method", f"{count} methods have this name, and only the first can be loaded")
@@ -62,6 +86,8 @@ def _findings(executable: Executable, target: Target) -> Iterator[Finding]:
         try:
             faults = list(islice(structure_faults(method), MAX_FINDINGS))
             for fault in faults or _Checker(method, target, interfaces, budget).faults():
+                yield Finding(method.name, *fault)
+            for fault in _cache_faults(method, addresses, interfaces, budget):
                 yield Finding(method.name, *fault)
         except MalformedError as error:
             yield Finding(method.name, "limit", f"it is too large to check: {error}")
@@ -81,7 +107,7 @@ class _Checker:
         self._interfaces = interfaces
         self._budget = budget
         self._computed = accesses.computed_values(method)
-        self._given_memory = {*method.inputs, *method.outputs} | _rebound(method)
+        self._given_memory = {*method.inputs, *method.outputs} | accesses.rebound_tensors(method)
 
     def faults(self) -> Iterator[Fault]:
         method = self._method
@@ -199,16 +225,3 @@ class _Checker:
                     yield f"it writes to value {index}, which is a constant"
             elif index not in self._given_memory:
                 yield f"value {index}, {tensor}, has no memory"
-
-
-def _rebound(method: Method) -> set[int]:
-    """The tensors that are pointed at another's memory as the method runs."""
-    rebound = set()
-    for instruction in method.instructions:
-        if isinstance(instruction, model.MoveCall):
-            rebound.add(instruction.target)
-        elif isinstance(instruction, KernelCall) and (
-            instruction.operator == accesses.VIEW or not accesses.split_arguments(instruction)[1]
-        ):
-            rebound.update(instruction.args[-1:])
-    return rebound

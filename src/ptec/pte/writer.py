@@ -5,8 +5,8 @@ from typing import Any, BinaryIO
 
 from ptec import flatbuffer
 from ptec.errors import UnsupportedError
-from ptec.pte import schema
-from ptec.pte.model import Data, Delegate, EValue, Executable, Instruction, KernelCall, Method, Tensor
+from ptec.pte import schema, weight_cache
+from ptec.pte.model import Data, Delegate, EValue, Executable, Instruction, JoinedData, KernelCall, Method, Tensor
 from ptec.pte.segments import Segments, with_header
 
 _VALUE_TAGS = {kind: tag for tag, kind in enumerate(schema.VALUES, 1)}
@@ -53,9 +53,17 @@ class _Subsegments:
         return self._indices[self._segments.place(data)]
 
 
+def _holder_of_a_constant(executable: Executable, constants: list[Data]) -> JoinedData | None:
+    """The blob that ends with the largest constant, such as a tied embedding. The constant segment can start in it."""
+    digests = {data.digest for data in constants}
+    blobs = (delegate.blob for method in executable.methods for delegate in method.delegates)
+    holders = [blob for blob in blobs if isinstance(blob, JoinedData) and blob.pieces[-1][1].digest in digests]
+    return max(holders, key=lambda blob: blob.pieces[-1][1].size, default=None)
+
+
 class _Encoder:
     def __init__(self, executable: Executable) -> None:
-        self._executable = executable
+        self._executable = executable = weight_cache.as_stored(executable)
         self.segments = Segments(executable.alignment)
         stored = [
             (tensor.data, tensor.allocation is not None)
@@ -63,8 +71,11 @@ class _Encoder:
             for tensor in method.values
             if isinstance(tensor, Tensor) and tensor.data and not tensor.external
         ]
+        constants = [data for data, planned in stored if not planned]
+        if holder := _holder_of_a_constant(executable, constants):
+            self.segments.share_last_piece(holder)
         # The runtime loads the whole constant segment, so constants come first and nothing else lies among them.
-        self._constants = _Subsegments(self.segments, (data for data, planned in stored if not planned))
+        self._constants = _Subsegments(self.segments, constants)
         state = [data for data, planned in stored if planned]
         self._state = _Subsegments(self.segments, state) if state else None
 

@@ -5,13 +5,14 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ptec.backends.xnnpack import schema
+from ptec.backends.xnnpack import halves, schema
 from ptec.dtypes import DType
 from ptec.flatbuffer import serialize
 from ptec.ir import Value
 from ptec.ops.calls import Payload
 from ptec.ops.quantized import Grid
-from ptec.pte.model import Data, Delegate
+from ptec.pte.model import Data, Delegate, JoinedData
+from ptec.pte.segments import ALIGNMENT, OVERREAD
 from ptec.shapes import Shape, upper
 
 # XNNPACK is only given bfloat16 to move about, for which any type of its size will do.
@@ -34,6 +35,9 @@ class Blob:
 
     Only weights that XNNPACK packs are named data. With its weight cache on, as on phones, the runtime frees all
     named data after loading, so any other constant is passed as an input.
+
+    That cache may crash on float16, so such weights are named as float32. A second form of the blob holds all of its
+    weights itself, which keeps them from the cache and lets them stay float16.
     """
 
     def __init__(self, outputs: Sequence[Value]) -> None:
@@ -44,6 +48,7 @@ class Blob:
         self._quantizations: list[Any] = []
         self._nodes: list[dict[str, Any]] = []
         self._named: dict[str, Data] = {}
+        self._halves: dict[str, Data] = {}
 
     def _define(self, key: Any, datatype: str, shape: Shape, quantization: Any = None, **fields: int) -> int:
         self._ids[key] = len(self._tensors)
@@ -88,8 +93,11 @@ class Blob:
     def _name(self, weight: Value, use: object) -> str:
         """The weight cache finds packed weights by name alone, so the name covers the shape and the use too."""
         data = weight.weight.data
-        name = hashlib.sha256(f"{data.digest} {weight.type} {use}".encode()).hexdigest()[:32]
-        self._named.setdefault(name, data)
+        wide = halves.widened(data) if weight.dtype is DType.float16 else data
+        name = hashlib.sha256(f"{wide.digest} {weight.type} {use}".encode()).hexdigest()[:32]
+        self._named.setdefault(name, wide)
+        if wide is not data:
+            self._halves[name] = data
         return name
 
     def _constant(self, name: str) -> int:
@@ -100,7 +108,7 @@ class Blob:
         if name in self._ids:
             return self._ids[name]
         if not quantization:
-            return self._define(name, _DATATYPES[weight.dtype], weight.shape, constant=self._constant(name))
+            return self._define(name, "fp32", weight.shape, constant=self._constant(name))
         datatype, scales, axis, shape = quantization
         fields = {"scales": [], "axis": axis, "scale_count": scales.numel}
         fields["scale_constant"] = self._constant(self._name(scales, "scales"))
@@ -120,24 +128,48 @@ class Blob:
         outputs = [self._tensors[self._ids[value]] for value in self._outputs]
         for position, tensor in enumerate(inputs + outputs):
             tensor["external_id"] = position
-        graph = {
-            "version": "0",
-            "nodes": self._nodes,
-            "values": [
-                {
-                    "value": (schema.QUANTIZED, {"tensor": tensor, "quantization": how})
-                    if how
-                    else (schema.PLAIN, tensor)
-                }
-                for tensor, how in zip(self._tensors, self._quantizations, strict=True)
-            ],
+        ends = {
             "external_count": len(inputs) + len(outputs),
             "input_ids": [tensor["id"] for tensor in inputs],
             "output_ids": [tensor["id"] for tensor in outputs],
-            "constants": [{}, *({"size": data.size, "key": name} for name, data in self._named.items())],
         }
-        flatbuffer = serialize(schema.GRAPH, graph, b"XN01")
-        header = _HEADER.pack(b"XH00", _HEADER.size, _HEADER_ROOM, len(flatbuffer), _HEADER_ROOM + len(flatbuffer), 0)
-        encoded = header.ljust(_HEADER_ROOM, b"\0") + flatbuffer
-        data = Data(len(encoded), hashlib.sha256(encoded).hexdigest(), lambda: encoded)
-        return Payload(Delegate("XnnpackBackend", data), self._named)
+        constants = [{"size": data.size, "key": name} for name, data in self._named.items()]
+        blob = _encoded(self._graph(self._tensors, constants) | ends)
+        return Payload(Delegate("XnnpackBackend", blob, inline=self._inline(ends)), self._named)
+
+    def _graph(self, tensors: list[dict[str, Any]], constants: list[dict[str, Any]]) -> dict[str, Any]:
+        values = [
+            {"value": (schema.QUANTIZED, {"tensor": tensor, "quantization": how}) if how else (schema.PLAIN, tensor)}
+            for tensor, how in zip(tensors, self._quantizations, strict=True)
+        ]
+        return {"version": "0", "nodes": self._nodes, "values": values, "constants": [{}, *constants]}
+
+    def _inline(self, ends: dict[str, Any]) -> Data | None:
+        if not self._halves:
+            return None
+        weights = self._named | self._halves
+        offsets: dict[str, int] = {}
+        end = 0
+        # The largest comes last, where the writer can let a tied embedding share it.
+        for name in sorted(weights, key=lambda name: weights[name].size):
+            offsets[name] = _aligned(end + OVERREAD) if offsets else 0
+            end = offsets[name] + weights[name].size
+        narrow = {self._ids[name] for name in self._halves}
+        tensors = [x | {"datatype": schema.DATATYPES["fp16"]} if x["id"] in narrow else x for x in self._tensors]
+        constants = [{"offset": offsets[name], "size": data.size} for name, data in weights.items()]
+        head = _encoded(self._graph(tensors, constants) | ends, weight_bytes=end)
+        return JoinedData.of((0, head), *((head.size + offset, weights[name]) for name, offset in offsets.items()))
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % ALIGNMENT
+
+
+def _encoded(graph: dict[str, Any], weight_bytes: int = 0) -> Data:
+    """A blob, up to where its weights start."""
+    flatbuffer = serialize(schema.GRAPH, graph, b"XN01")
+    end = _HEADER_ROOM + len(flatbuffer)
+    size = _aligned(end) if weight_bytes else end
+    header = _HEADER.pack(b"XH00", _HEADER.size, _HEADER_ROOM, len(flatbuffer), size, weight_bytes)
+    encoded = (header.ljust(_HEADER_ROOM, b"\0") + flatbuffer).ljust(size, b"\0")
+    return Data(size, hashlib.sha256(encoded).hexdigest(), lambda: encoded)

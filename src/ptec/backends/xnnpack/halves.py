@@ -1,10 +1,12 @@
 """Storing half-precision weights as float16. XNNPACK widens them as it packs them, and computes in float32."""
 
+import numpy as np
 import torch
 
 from ptec.dtypes import HALVES, DType
 from ptec.ir import Value
 from ptec.ops import Weight
+from ptec.pte.model import Data
 
 _FLOAT16 = torch.finfo(torch.float16)
 
@@ -20,6 +22,15 @@ def _has_the_range(filter: Value, biases: list[Value]) -> bool:
 def _half(constant: Value) -> Value:
     type = constant.type._replace(dtype=DType.float16)
     return Value(type, weight=Weight(type, torch.Tensor.half, [constant.weight]))
+
+
+def widened(halves: Data) -> Data:
+    """The same numbers in float32."""
+
+    def read() -> memoryview:
+        return np.frombuffer(halves.read(), np.float16).astype(np.float32).data
+
+    return Data(2 * halves.size, f"{halves.digest} widened", read)
 
 
 def narrowed(kind: str, filter: Value, *bias: Value) -> list[Value]:
