@@ -9,7 +9,7 @@ from typing import Any
 from ptec import target
 from ptec.errors import BadFileError
 from ptec.flatbuffer import Budget, MalformedError
-from ptec.pte import external, writer
+from ptec.pte import app_memory, external, weight_cache, writer
 from ptec.pte.delegates import Interfaces
 from ptec.pte.model import Data, DelegateCall, EValue, Executable, KernelCall, Method, Tensor
 from ptec.pte.notes import BufferNote, MethodNotes
@@ -50,7 +50,9 @@ def survey(executable: Executable, notes: Notes, name: str) -> Survey:
     size = executable.stored.size if executable.stored else writer.file_size(executable)
     description = {
         "size": size,
-        "contents": _contents(executable, size),
+        "contents": _contents(
+            executable if executable.stored else weight_cache.as_stored(executable), size, interfaces
+        ),
         "external_weights": len(external.keys(executable, interfaces)),
         "methods": methods,
         "kernels": _kernels(executable),
@@ -63,7 +65,7 @@ def _tensors(executable: Executable) -> Iterator[Tensor]:
     return (value for method in executable.methods for value in method.values if isinstance(value, Tensor))
 
 
-def _contents(executable: Executable, size: int) -> dict[str, int]:
+def _contents(executable: Executable, size: int, interfaces: Interfaces) -> dict[str, int]:
     """Bytes by purpose. What is stored once for two purposes counts for the first."""
     groups: dict[str, list[Data]] = {
         "constants": [tensor.data for tensor in _tensors(executable) if tensor.data and not tensor.allocation],
@@ -78,6 +80,11 @@ def _contents(executable: Executable, size: int) -> dict[str, int]:
     contents = dict.fromkeys(groups, 0)
     for purpose, data_size in first_use.values():
         contents[purpose] += data_size
+    delegates = {delegate.blob.digest: delegate for method in executable.methods for delegate in method.delegates}
+    inline = sum(interface.inline_bytes for interface in map(interfaces.of, delegates.values()) if interface)
+    contents["delegate_graphs"] -= inline
+    uncounted = max(size - sum(contents.values()), 0)
+    contents["delegate_weights"] += min(inline, uncounted)  # A constant may lie among the weights in a blob.
     return {**contents, "structure_and_padding": max(size - sum(contents.values()), 0)}
 
 
@@ -113,11 +120,23 @@ def _method(method: Method, notes: MethodNotes, buffers: list[BufferNote]) -> Js
         "arenas": [
             _arena(number, size, by_arena.get(number, []), notes) for number, size in enumerate(method.arenas, 1)
         ],
+        "memory": _memory(method),
         "fallbacks": [
             {"operation": operation, "reason": reason, "origin": origin, "count": count}
             for (operation, reason, origin), count in fallbacks.items()
         ],
     }
+
+
+def _memory(method: Method) -> dict[str, int]:
+    """All that the app gives to the method, in bytes."""
+    parts = {
+        "arenas": sum(method.arenas),
+        "method_allocator": app_memory.method_allocator(method),
+        "temporary_allocator": app_memory.temporary_allocator(method),
+        "unplanned": app_memory.unplanned(method),
+    }
+    return {**parts, "total": sum(parts.values())}
 
 
 def _interface(method: Method, indices: list[int], labels: list[str]) -> list[Json]:

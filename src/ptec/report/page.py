@@ -10,6 +10,7 @@ from ptec.pte.notes import BufferNote, MethodNotes, Origin
 from ptec.pte.text import printable, size_text
 from ptec.report import plain
 from ptec.report.description import Json, Notes, survey
+from ptec.report.needs import memory_rows
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 _PLAN = """<figure class="plan">
@@ -65,7 +66,7 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 def _method_section(facts: Json, arenas: list[Json]) -> str:
     parts = [
         f"<h2>{_text(facts['name'])} <small>{plain.calls_text(facts)}</small></h2>",
-        _table(plain.method_rows(facts)),
+        _table(plain.method_rows(facts) + memory_rows(facts)),
     ]
     parts += [_PLAN.format(arena=arena["id"], caption=plain.arena_text(arena)) for arena in arenas]
     if facts["fallbacks"]:
