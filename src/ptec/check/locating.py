@@ -23,6 +23,7 @@ from ptec.check.sizes import file_bounds, placeholders
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
 from ptec.frontend.origins import origin_of
+from ptec.pte.verify import verify
 from ptec.runtime.session import Session
 
 _SHOWABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool, torch.int32, torch.int64}
@@ -93,7 +94,10 @@ def options_like(session: Session, model: Model, given: Bounds) -> dict[str, Any
 
 
 class _Search:
-    def __init__(self, model: Model, calls: Sequence[Call], tolerance: float | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self, session: Session, model: Model, calls: Sequence[Call], tolerance: float | None, options: dict[str, Any]
+    ) -> None:
+        self.session = session
         self.model, self.calls, self.tolerance, self.options = model, calls, tolerance, options
 
     def departure(self, probes: Sequence[Probe]) -> str:
@@ -102,7 +106,7 @@ class _Search:
         programs = {name: _exposing(program, shown[name]) for name, program in self.model.programs.items()}
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             compile(programs, **self.options).save(path := Path(folder, "probe.pte"))
-            session, eager = Session(path), Eager(Model(programs))
+            session, eager = self.session.like(path), Eager(Model(programs))
             found = (self._in_call(session, eager, call, shown[call.method]) for call in self.calls)
             return next(filter(None, found), "")
 
@@ -165,13 +169,15 @@ def explain(session: Session, model: Model, calls: Sequence[Call], bounds: Bound
     narrow = options | {"bounds": _narrowed(options["bounds"], model, calls)}
     if narrow != options:
         with suppress(PtecError):  # Another method may need larger sizes.
-            if found := _Search(model, calls, tolerance, narrow).finding():
+            if found := _Search(session, model, calls, tolerance, narrow).finding():
                 return found
     try:
-        if found := _Search(model, calls, tolerance, options).finding():
+        if found := _Search(session, model, calls, tolerance, options).finding():
             return found
     except PtecError as error:
         return f"The node at fault was not found: {error}"
+    if faults := [finding for finding in verify(session.executable) if finding.kind == "cache"]:
+        return f"A fresh compile of the source agrees with eager, and {session.path} has a fault. In {faults[0]}"
     return (
         f"A fresh compile of the source agrees with eager, so {session.path} was made from another model or with "
         "other options. Repeat any --quantize and --bound, and seed the source's weights if they are random."

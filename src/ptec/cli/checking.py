@@ -10,6 +10,7 @@ from ptec.cli.terminal import progress, say
 from ptec.errors import PtecError
 from ptec.pte import reader
 from ptec.pte.text import count_text, printable
+from ptec.runtime import emulator
 
 if TYPE_CHECKING:
     from ptec.check import Outcome
@@ -42,16 +43,24 @@ def check(
     max_length: options.MaxLength = None,
     trust_remote_code: options.TrustRemoteCode = False,
     weights: options.Weights = None,
+    cpu: Annotated[
+        str | None,
+        Option(metavar="CORE", help="Run on this emulated Arm core, such as cortex-a53, with a phone's options."),
+    ] = None,
 ) -> None:
     """Compare a file with its source, from small shapes to large."""
     bounds = options.parse_bounds(bound)
     reader.read(file)  # A bad file is refused before the slow imports.
+    if cpu is not None:
+        emulator.require()
+    where = f" on {cpu}" if cpu else ""
     with progress(f"Loading {source}") as show:
         from ptec.check import compare, explain, quantized_tolerance
         from ptec.cli import sources
+        from ptec.runtime.emulated import EmulatedSession
         from ptec.runtime.session import Session
 
-        session = Session(file, weights)
+        session = Session(file, weights) if cpu is None else EmulatedSession(file, weights, cpu=cpu)
         model = sources.load(source, quantize, max_length, trust_remote_code).model
         if tolerance is None and (loosened := quantized_tolerance(model)):
             tolerance, reason = loosened
@@ -63,11 +72,11 @@ def check(
             if calls and calls[-1] is outcomes[-1].call:
                 show("Looking for the cause")
                 say(explain(session, model, calls, bounds, tolerance))
-            say(f"{file} does not match {source}")
+            say(f"{file} does not match {source}{where}")
             raise Exit(1)
     if untested := model.programs.keys() - {call.method for call in calls}:
         raise PtecError(f"Nothing was compared for {min(untested)}: the model fails on every input that was tried.")
     skipped = sum(not outcome.was_run for outcome in outcomes)
     extra = sorted(session.methods.keys() - model.programs.keys() - model.constants.keys())
     notes = [f"{skipped} skipped"] * bool(skipped) + [f"{name} is not in the source" for name in extra]
-    say("; ".join([f"{file} matches {source} in {count_text(len(calls), 'call')}", *notes]))
+    say("; ".join([f"{file} matches {source}{where} in {count_text(len(calls), 'call')}", *notes]))

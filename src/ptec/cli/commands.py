@@ -15,6 +15,7 @@ _MODULES = {
     "check": "checking",
     "inspect": "inspecting",
     "verify": "inspecting",
+    "setup-arm": "emulating",
 }
 
 
@@ -43,7 +44,8 @@ def application(arguments: Sequence[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     for name in [name for name in arguments[:1] if name in _MODULES] or _MODULES:
-        app.command()(getattr(importlib.import_module(f"ptec.cli.{_MODULES[name]}"), name))
+        module = importlib.import_module(f"ptec.cli.{_MODULES[name]}")
+        app.command(name)(getattr(module, name.replace("-", "_")))
     return app
 
 

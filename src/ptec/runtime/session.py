@@ -65,21 +65,36 @@ class Session:
         self.methods = {method.name: method for method in self.executable.methods}
         _refuse_unplanned_state(self.executable, self.path)
         weights = weights_file(self.executable, self.path, weights)
+        self.shares_state = True
         with quietly(f"The runtime cannot load {path}"):
-            _require_kernels(self.executable, self.path)
-            runtime = bindings()
-            # One of Python's two loaders shares arenas between methods. In 1.4, only the other takes a .ptd file.
-            self.shares_state = weights is None or "data_path" in runtime._load_program.__doc__
-            load = runtime._load_program if self.shares_state else runtime._load_for_executorch
-            options = {"enable_etdump": profile, "program_verification": runtime.Verification.InternalConsistency}
-            self.loaded = load(os.fsencode(path), **options, **({"data_path": os.fsencode(weights)} if weights else {}))
-            # Loading a method resets the state that it shares, so those that have any are loaded before any call.
-            self._callables = {name: self._load(name) for name, method in self.methods.items() if _has_state(method)}
+            self._open(weights, profile)
+
+    def like(self, path: files.StrPath) -> "Session":
+        """Another file on the same kind of runtime."""
+        return Session(path)
+
+    def _open(self, weights: Path | None, profile: bool) -> None:
+        _require_kernels(self.executable, self.path)
+        runtime = bindings()
+        # One of Python's two loaders shares arenas between methods. In 1.4, only the other takes a .ptd file.
+        self.shares_state = weights is None or "data_path" in runtime._load_program.__doc__
+        load = runtime._load_program if self.shares_state else runtime._load_for_executorch
+        options = {"enable_etdump": profile, "program_verification": runtime.Verification.InternalConsistency}
+        self.loaded = load(
+            os.fsencode(self.path), **options, **({"data_path": os.fsencode(weights)} if weights else {})
+        )
+        # Loading a method resets the state that it shares, so those that have any are loaded before any call.
+        self._callables = {name: self._load(name) for name, method in self.methods.items() if _has_state(method)}
 
     def _load(self, name: str) -> Any:
         if self.shares_state:
             return self.loaded.load_method(name)
         return lambda inputs: self.loaded.run_method(name, inputs)
+
+    def _execute(self, name: str, inputs: list[Any]) -> list[Any]:
+        if name not in self._callables:
+            self._callables[name] = self._load(name)
+        return list(self._callables[name](inputs))
 
     def method(self, name: str | None = None) -> Method:
         """By default `forward`, or else the only method that takes inputs."""
@@ -94,9 +109,7 @@ class Session:
         """Takes and gives flat lists. An input that the method changes is changed for the caller."""
         ready = conform(self.method(name), inputs)
         with quietly(f"The method {name} failed"):
-            if name not in self._callables:
-                self._callables[name] = self._load(name)
-            outputs = list(self._callables[name](ready))
+            outputs = self._execute(name, ready)
         for given, used in zip(inputs, ready, strict=True):
             if used is not given and not given.equal(used):
                 given.detach().copy_(used)
