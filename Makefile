@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints/pinned.txt
+ARM_PAIRS ?= cortex-a53:buffer cortex-a76:mmap max:file
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint $(CONSTRAINTS)
 
-.PHONY: demo test test-newest test-across lint bench fuzz
+.PHONY: demo test setup-arm test-arm test-newest test-across lint bench fuzz
 
 demo: $(VENV)/.runtime
 	mkdir -p build
@@ -16,6 +17,15 @@ demo: $(VENV)/.runtime
 # One thread for each worker, or they fight over the cores.
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+
+setup-arm: $(VENV)/.runtime
+	$(BIN)/ptec setup-arm
+
+# Each test that runs a file meets each core and each loader. ARM_TESTS takes pytest's arguments, to run fewer.
+test-arm: $(VENV)/.dev setup-arm
+	for pair in $(ARM_PAIRS); do \
+		OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --cpu $${pair%:*} --loader $${pair#*:} $(ARM_TESTS) || exit; \
+	done
 
 test-newest:
 	$(MAKE) test VENV=.venv-newest CONSTRAINTS=constraints/newest.txt

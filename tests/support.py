@@ -12,6 +12,8 @@ from ptec import ir
 from ptec.pte import reader
 from ptec.pte.model import DelegateCall, KernelCall
 from ptec.pte.verify import verify
+from tests import arm
+from tests.weight_cache import weight_cache
 
 BACKENDS = ("xnnpack", "portable")
 
@@ -48,17 +50,29 @@ def compiled(source, **options):
     return program
 
 
+class OnWheel:
+    """A file's contents, loaded from a buffer with the weight cache on, as an app on a phone may load them."""
+
+    def __init__(self, contents):
+        self._contents = contents
+        self._loaded = Runtime.get().load_program(contents)
+        with weight_cache():
+            self._methods = {name: self._loaded.load_method(name) for name in sorted(self._loaded.method_names)}
+
+    def run(self, method, inputs):
+        return list(self._methods[method].execute(inputs))
+
+
 class Loaded:
-    """A program on the runtime. Calling it runs `forward`."""
+    """A program on the runtime: the wheel's, or with `pytest --cpu` that of an Arm core. Calling it runs `forward`."""
 
     def __init__(self, program):
         self.program = program
-        self._bytes = program.to_bytes()
-        self._loaded = Runtime.get().load_program(self._bytes)
-        self._methods = {name: self._loaded.load_method(name) for name in sorted(self._loaded.method_names)}
+        contents = program.to_bytes()
+        self._runtime = arm.OnArm(contents, arm.CORE, arm.LOADER) if arm.CORE else OnWheel(contents)
 
     def run(self, method, *arguments):
-        return list(self._methods[method].execute(tree_leaves(arguments)))
+        return self._runtime.run(method, tree_leaves(arguments))
 
     def __call__(self, *arguments):
         return self.run("forward", *arguments)

@@ -13,7 +13,7 @@ from ptec import exir
 from tests.emulation import Emulated
 from tests.support import assert_same, instructions
 
-reference_model = pytest.importorskip("tosa_reference_model")
+reference_model = pytest.importorskip("tosa_reference_model", reason="needs Arm's packages")
 
 
 def by_reference_model(lowered, inputs):
@@ -53,7 +53,7 @@ def test_conformer_through_tosa_matches_eager():
 
 
 def test_quantized_cnn_through_ethos_u():
-    pytest.importorskip("ethosu.vela")
+    pytest.importorskip("ethosu.vela", reason="needs Arm's packages")
     from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
     from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
