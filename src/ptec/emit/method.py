@@ -103,14 +103,18 @@ class MethodAssembler(BlockAssembler):
 
 def _path(parameter: Value, result: Value) -> list[Node]:
     """The nodes that could turn `parameter` into `result` in its own memory."""
-    pending: list[tuple[Value, list[Node]]] = [(result, [])]
-    seen = set()
-    while pending:
-        value, path = pending.pop()
-        if value is parameter:
-            return path
-        if value not in seen and (node := value.node):
-            seen.add(value)
+    pending = [result]
+    readers: dict[Value, Value | None] = {result: None}  # For each value, the one that leads from it to `result`.
+    while pending and parameter not in readers:
+        value = pending.pop()
+        if node := value.node:
             sources = node.inputs if node.op is ops.RESHAPE else overwritable(node) if value is node.outputs[0] else ()
-            pending += [(source, [*path, node]) for source in sources]
-    return []
+            unseen = [source for source in sources if source not in readers]
+            readers |= dict.fromkeys(unseen, value)
+            pending += unseen
+    path = []
+    step = readers.get(parameter)
+    while step and step.node:
+        path.append(step.node)
+        step = readers[step]
+    return path

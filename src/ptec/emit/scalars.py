@@ -22,6 +22,11 @@ _PRIMITIVES = {
 _LONGEST_MESSAGE = 200  # The runtime's log cuts lines at 256 bytes.
 
 
+def _operands(expr: Expr) -> list[Expr]:
+    operands = [factor for _, factors in expr.args for factor in factors] if expr.op == "sum" else expr.args
+    return [operand for operand in operands if isinstance(operand, Expr)]
+
+
 class ScalarAssembler(Assembler):
     def __init__(self, name: str, target: Target, options: EmitOptions) -> None:
         super().__init__(name, target, options)
@@ -45,8 +50,15 @@ class ScalarAssembler(Assembler):
     def scalar(self, value: Scalar) -> int:
         if not isinstance(value, Expr):
             return self.literal(value)
-        if value not in self.computed:
-            self.computed[value] = self._compute(value)
+        pending = [value]  # Not recursion: a loop in the model can nest an expression to any depth.
+        while pending:
+            expr = pending[-1]
+            if expr in self.computed:
+                pending.pop()
+            elif missing := [operand for operand in _operands(expr) if operand not in self.computed]:
+                pending += reversed(missing)
+            else:
+                self.computed[expr] = self._compute(expr)
         return self.computed[value]
 
     def _compute(self, expr: Expr) -> int:

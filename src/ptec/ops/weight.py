@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 
 import torch
 
@@ -14,6 +16,7 @@ from ptec.ir import TensorType
 from ptec.pte.model import Data
 
 _KEPT_BYTES = 1 << 16  # A result up to this size is computed at once, and kept.
+_LONGEST_CHAIN = 32  # A result this many steps from a kept one is kept too, so that no use repeats more steps.
 
 
 def to_torch(dtype: DType) -> torch.dtype:
@@ -28,6 +31,24 @@ def from_torch(dtype: torch.dtype) -> DType:
         raise UnsupportedError(f"ExecuTorch has no {dtype} tensors") from None
 
 
+def _changed(name: str) -> PtecError:
+    return PtecError(f"{name} was changed after compiling. Save the program first, or compile it again.")
+
+
+def _digest(contents: memoryview) -> str:
+    return hashlib.sha256(contents).hexdigest()
+
+
+@contextmanager
+def _on_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 class Weight:
     """A constant: one of the model's tensors, or a function of other constants."""
 
@@ -38,9 +59,16 @@ class Weight:
         # Of the tensors that it is computed from: their types, and whether one is a parameter of the model.
         self.stored_as: frozenset[DType] = frozenset().union(*(source.stored_as for source in sources))
         self.is_learned: bool = any(source.is_learned for source in sources)
+        self._name = ""  # Of the model's tensor, for as long as it is read from there.
+        self._steps: int = max((source._steps + 1 for source in sources), default=0) % _LONGEST_CHAIN
         if type.max_bytes <= _KEPT_BYTES:
-            kept = self.tensor().clone(memory_format=torch.contiguous_format)
-            self._compute, self._sources = lambda: kept, ()
+            self._keep(self.tensor())
+
+    def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Lets go of the sources, so that a long chain holds only the results that something else still needs."""
+        kept = tensor.clone(memory_format=torch.contiguous_format)
+        self._compute, self._sources, self._steps = lambda: kept, (), 0
+        return kept
 
     @classmethod
     def of(cls, tensor: torch.Tensor, name: str = "A constant") -> Weight:
@@ -50,28 +78,50 @@ class Weight:
 
         def read() -> torch.Tensor:
             if version is not None and tensor._version != version:
-                raise PtecError(f"{name} was changed after compiling. Save the program first, or compile it again.")
+                raise _changed(name)
             return tensor.cpu()
 
         weight = cls(TensorType(from_torch(tensor.dtype), tuple(tensor.shape)), read)
         weight.stored_as, weight.is_learned = frozenset([weight.type.dtype]), is_learned
+        if weight.type.max_bytes > _KEPT_BYTES:
+            weight._name = name
         return weight
 
     def __repr__(self) -> str:
         return f"{self.type.dtype}({self.scalar})" if not self.type.shape else f"<{self.type}>"
 
-    def tensor(self) -> torch.Tensor:
-        return self._evaluate({})
+    def _ancestry(self) -> list[Weight]:
+        """It and all that it is computed from, each after its sources."""
+        ordered: list[Weight] = []
+        seen = {self}
+        pending = [(self, iter(self._sources))]
+        while pending:
+            weight, sources = pending[-1]
+            source = next(sources, None)
+            if source is None:
+                ordered.append(weight)
+                pending.pop()
+            elif source not in seen:
+                seen.add(source)
+                pending.append((source, iter(source._sources)))
+        return ordered
 
-    def _evaluate(self, shared: dict[Weight, torch.Tensor]) -> torch.Tensor:
-        # Results are remembered only below a fork, so that a plain chain frees each step as it goes.
-        if self in shared:
-            return shared[self]
-        with torch.no_grad():
-            result = self._compute(*(source._evaluate(shared) for source in self._sources))
-        if sum(bool(source._sources) for source in self._sources) > 1:
-            shared[self] = result
-        return result
+    def tensor(self) -> torch.Tensor:
+        pending = self._ancestry()[::-1]
+        uses = Counter(source for weight in pending for source in weight._sources)
+        results: dict[Weight, torch.Tensor] = {}
+        while pending:
+            weight = pending.pop()
+            sources = weight._sources
+            with torch.no_grad():
+                results[weight] = weight._compute(*(results[source] for source in sources))
+            for source in sources:
+                uses[source] -= 1
+                if not uses[source]:
+                    del results[source], uses[source]
+            if sources and not weight._steps:
+                results[weight] = weight._keep(results[weight])
+        return results[self]
 
     @cached_property
     def scalar(self) -> bool | int | float | None:
@@ -85,9 +135,23 @@ class Weight:
         flat = self.tensor().resolve_neg().reshape(-1).contiguous()
         return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
+    def _unchanged_bytes(self, digest: str, threads: int) -> memoryview:
+        """Only the contents tell of a write through `.data` or NumPy, which leaves a tensor's version as it was."""
+        contents = self._bytes()
+        if _digest(contents) == digest:
+            return contents
+        if threads != torch.get_num_threads():  # PyTorch's rounding depends on how it splits the work.
+            with _on_threads(threads):
+                contents = self._bytes()
+            if _digest(contents) == digest:
+                return contents
+        names = dict.fromkeys(weight._name for weight in self._ancestry() if weight._name)
+        raise _changed(" or ".join(names) or "A constant")
+
     @cached_property
     def data(self) -> Data:
-        return Data(self.type.max_bytes, hashlib.sha256(self._bytes()).hexdigest(), self._bytes)
+        digest = _digest(self._bytes())
+        return Data(self.type.max_bytes, digest, partial(self._unchanged_bytes, digest, torch.get_num_threads()))
 
     @cached_property
     def identity(self) -> object:
