@@ -1,10 +1,14 @@
-"""Writing a file all at once or not at all, and saying what a file is."""
+"""Writing files all at once or not at all, and saying what a file is."""
 
 import os
 import re
+import signal
 import stat
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from ptec.errors import BadFileError
@@ -12,18 +16,60 @@ from ptec.errors import BadFileError
 StrPath = str | os.PathLike[str]
 
 
+_STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
+
+
+@dataclass
+class _Replacement:
+    path: StrPath  # As the user named it.
+    target: str
+    stem: str = field(default_factory=lambda: f".ptec-{os.urandom(8).hex()}")
+    is_written: bool = False
+
+    def beside(self, kind: str) -> str:
+        return os.path.join(os.path.dirname(self.target), f"{self.stem}.{kind}")
+
+
+_pending: ContextVar[list[_Replacement]] = ContextVar("pending")
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """The files of each `atomic_write` within take their places as the block ends: all of them, or none."""
+    if _pending.get(None) is not None:
+        yield
+        return
+    replacements: list[_Replacement] = []
+    token = _pending.set(replacements)
+    try:
+        yield
+        with _uninterrupted():
+            _put_in_place([replacement for replacement in replacements if replacement.is_written])
+    finally:
+        with _uninterrupted():
+            _pending.reset(token)
+            for replacement in replacements:
+                _remove(replacement.beside("tmp"))
+
+
 @contextmanager
 def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     """Give a file whose contents replace `path` once the block has ended well. Until then `path` is untouched."""
-    try:
+    with together(), _writing(path):
         old = _stat(path)
         if old and not stat.S_ISREG(old.st_mode):
             # A device or pipe has no contents to keep, and must not be replaced by a file.
             with open(path, "wb") as file:
                 yield file
         else:
-            with _replacing(os.path.realpath(path), old) as replacement:
+            with _replacing(path, old) as replacement:
                 yield replacement
+
+
+@contextmanager
+def _writing(path: StrPath) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         missing = isinstance(error, FileNotFoundError | NotADirectoryError)
         cause = "its folder does not exist" if missing else _cause(error)
@@ -40,27 +86,83 @@ def _stat(path: StrPath) -> os.stat_result | None:
 
 
 @contextmanager
-def _replacing(target: str, old: os.stat_result | None) -> Iterator[BinaryIO]:
-    if old and not os.access(target, os.W_OK):
+def _replacing(path: StrPath, old: os.stat_result | None) -> Iterator[BinaryIO]:
+    replacement = _Replacement(path, os.path.realpath(path))
+    if old and not os.access(replacement.target, os.W_OK):
         raise PermissionError("it is read-only")
-    temporary = os.path.join(os.path.dirname(target), f".ptec-{os.urandom(8).hex()}.tmp")
+    _pending.get().append(replacement)
+    with open(replacement.beside("tmp"), "xb") as file:
+        if old:
+            with suppress(OSError):  # Some file systems have no permissions.
+                os.chmod(file.name, stat.S_IMODE(old.st_mode))
+        yield file
+        file.flush()
+        os.fsync(file.fileno())  # A full disk may only show here, and a crash must not leave an empty file.
+    replacement.is_written = True
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A signal to stop takes effect once the block has ended. Only the main thread handles signals."""
+    received: list[int] = []
     try:
-        with open(temporary, "xb") as file:
-            if old:
-                with suppress(OSError):  # Some file systems have no permissions.
-                    os.chmod(temporary, stat.S_IMODE(old.st_mode))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())  # A full disk may only show here, and a crash must not leave an empty file.
-        os.replace(temporary, target)
+        with ExitStack() as stack:
+            for number in _STOPS if threading.current_thread() is threading.main_thread() else ():
+                if (handler := signal.getsignal(number)) is not None:
+                    stack.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda number, _: received.append(number))
+            yield
     finally:
-        with suppress(OSError):
-            os.unlink(temporary)
+        for caught in received:
+            signal.raise_signal(caught)
+
+
+def _put_in_place(replacements: list[_Replacement]) -> None:
+    """If one cannot take its place, as when Windows has it open, those before it are taken back."""
+    with ExitStack() as undo:
+        for replacement in replacements:
+            with _writing(replacement.path):
+                if len(replacements) > 1:
+                    undo.callback(_take_back, replacement, os.path.exists(replacement.target))
+                    _set_aside(replacement)
+                os.replace(replacement.beside("tmp"), replacement.target)
+        undo.pop_all()
+    for replacement in replacements:
+        _remove(replacement.beside("old"))
+
+
+def _set_aside(replacement: _Replacement) -> None:
+    try:
+        os.link(replacement.target, replacement.beside("old"))
+    except FileNotFoundError:
+        pass
+    except OSError:  # Some file systems have no links.
+        with suppress(FileNotFoundError):
+            os.rename(replacement.target, replacement.beside("old"))
+
+
+def _take_back(replacement: _Replacement, existed: bool) -> None:
+    if not existed:
+        _remove(replacement.target)
+        return
+    with suppress(OSError):
+        os.replace(replacement.beside("old"), replacement.target)
+        _remove(replacement.beside("old"))  # Renaming does nothing if both are links to one file.
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
 
 
 def _cause(error: OSError) -> str:
     text = error.strerror or str(error)
     return text[:1].lower() + text[1:]
+
+
+def suffix(path: StrPath) -> str:
+    """In lower case, since Windows and cameras write names in either."""
+    return os.path.splitext(path)[1].lower()
 
 
 PTE = "an ExecuTorch program (.pte)"

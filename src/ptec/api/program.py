@@ -47,10 +47,11 @@ class Program:
         if os.path.realpath(path) == os.path.realpath(weights):
             raise PtecError(f"The program and its weights cannot both be saved as {path}. Name a .ptd file.")
         program, data = external.split(self._executable)
-        with files.atomic_write(path) as file, files.atomic_write(weights) as data_file:
-            writer.write(program, file)
-            file.flush()
-            external.write(data, data_file)
+        with files.together():
+            with files.atomic_write(path) as file:
+                writer.write(program, file)
+            with files.atomic_write(weights) as file:
+                external.write(data, file)
 
 
 def load(path: str | os.PathLike[str]) -> Program:

@@ -1,7 +1,6 @@
 """`ptec compile`."""
 
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -59,7 +58,7 @@ def compile(
         "unplanned": [kind for kinds in unplanned or () for kind in kinds.split(",")],
         "memory_budget": options.parse_bytes(memory_budget),
     }
-    with progress(f"Loading {source}") as show, ExitStack() as stack:
+    with progress(f"Loading {source}") as show:
         from ptec.api import compiler
         from ptec.cli import sources
 
@@ -72,26 +71,23 @@ def compile(
             **settings,
         )
         show(f"Writing {output}")
-        # The other files take their places only once the program has.
-        tokenizer = stack.enter_context(loaded.saving_tokenizer(output))
-        if page:
-            text = report.html(program._executable, program._notes, name=output.name)
-            _stage(stack, page, text)
-        if write_operators:
-            _stage(stack, write_operators, selective.operator_list(program.operators) + "\n")
-        program.save(output, weights=weights)
+        with files.together(), loaded.saving_tokenizer(output) as tokenizer:
+            if page:
+                _write_text(page, report.html(program._executable, program._notes, name=output.name))
+            if write_operators:
+                _write_text(write_operators, selective.operator_list(program.operators) + "\n")
+            program.save(output, weights=weights)
     written = ", ".join(str(path) for path in (*outputs.values(), tokenizer) if path)
     say(f"{program}\nWrote {written} in {time.monotonic() - started:.1f} s")
 
 
-def _stage(stack: ExitStack, path: Path, text: str) -> None:
-    file = stack.enter_context(files.atomic_write(path))
-    file.write(text.encode(errors="replace"))
-    file.flush()
+def _write_text(path: Path, text: str) -> None:
+    with files.atomic_write(path) as file:
+        file.write(text.encode(errors="replace"))
 
 
 def _refuse_to_replace_models(outputs: dict[str, Path | None]) -> None:
     """The source may read other files than itself."""
     for flag, path in outputs.items():
-        if path and path.is_file() and (path.suffix == ".py" or files.describe(path) == files.PT2):
+        if path and path.is_file() and (files.suffix(path) == ".py" or files.describe(path) == files.PT2):
             raise PtecError(f"{flag} {path} would overwrite a model's source. Choose another name.")
