@@ -131,10 +131,3 @@ def test_one_buffer_under_two_names_is_shared():
     loaded = Loaded(compiled({"add": exported(counter, (x,)), "peek": exported(reader, (x,))}))
     loaded.run("add", x)
     assert_same(loaded.run("peek", x), [6 * x])
-
-
-def test_different_buffers_of_one_name_are_refused():
-    first, second = (Counter(lambda self, x: self.total.add_(x) * 1) for _ in range(2))
-    second.total = torch.zeros(128)
-    with pytest.raises(ptec.PtecError, match="methods a and b have different buffers that are both named total"):
-        ptec.compile({"a": exported(first, (torch.ones(1),)), "b": exported(second, (torch.ones(1),))})

@@ -15,6 +15,7 @@ from ptec.errors import PtecError
 from ptec.frontend import Bounds
 from ptec.frontend.constants import constant_method
 from ptec.passes.quantize import RECIPES
+from ptec.pte import input_names
 from ptec.target import Target
 from ptec.target.build import Operators
 
@@ -98,10 +99,12 @@ def compile(
     target = Target(runtime, operators)
     kinds = frozenset([unplanned] if isinstance(unplanned, str) else unplanned)
     settings = Settings(use_xnnpack, target, EmitOptions(guards, alignment, kinds, memory_budget), _observer, quantize)
-    methods = exported_methods(source, args, kwargs, dynamic_shapes)
+    sources = exported_methods(source, args, kwargs, dynamic_shapes)
     constants = constant_methods or {}
-    check_names(methods, constants)
-    methods = vendors.partitioned(methods, partitioners)
-    functions = frontend.import_program(methods, target, _bounds_by_method(bounds or {}, methods))
+    check_names(sources, constants)
+    methods = vendors.partitioned(sources, partitioners)
+    functions = frontend.import_program(methods, target, _bounds_by_method(bounds or {}, methods), sources)
+    for function in functions:
+        function.input_tree = input_names.added(function.input_tree, [entry.name for entry in function.inputs])
     functions += [constant_method(name, value) for name, value in constants.items()]
     return Program(*build(dict.fromkeys(functions, settings)))

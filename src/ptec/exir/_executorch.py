@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, BinaryIO, TextIO
 
@@ -33,7 +32,9 @@ def _functions(methods: dict[str, Staged], constants: dict[str, Any], planning: 
     options = {name: _options.emit_options(passes.get(name)) for name in methods}
     target, functions = Target(), {}
     programs = {name: method.importable() for name, method in methods.items()}
-    for function in frontend.import_program(programs, target, {}):
+    sources = {name: method.source for name, method in methods.items()}
+    by_name = any(getattr(each, "share_mutable_buffers", False) for each in passes.values())
+    for function in frontend.import_program(programs, target, {}, sources, by_name):
         name = function.name
         _convention.keep_output_layouts(function, programs[name], target)
         _convention.return_mutated_inputs(function, "inputs" not in options[name].unplanned)
@@ -84,14 +85,14 @@ class ExecutorchProgramManager(Manager):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file whole or not at all."""
-        if not os.fspath(path).endswith(".pte"):
+        if not os.fspath(path).lower().endswith(".pte"):
             raise _SuffixError(f"The path {path} does not end with .pte.")
         self._program.save(path)
 
     def write_tensor_data_to_file(self, outdir: str | os.PathLike[str]) -> None:
         """Writes the `.ptd` files of the external weights, if there are any, into that folder."""
-        with ExitStack() as stack:
+        with files.together():
             for name, weights in self._tensor_data.items():
-                path = os.path.join(outdir, f"{name.removesuffix('.ptd')}.ptd")
-                file = stack.enter_context(files.atomic_write(path))
-                external.write(weights, file, self._program._executable.alignment)
+                path = os.path.join(outdir, name if files.suffix(name) == ".ptd" else f"{name}.ptd")
+                with files.atomic_write(path) as file:
+                    external.write(weights, file, self._program._executable.alignment)

@@ -8,7 +8,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -18,14 +18,15 @@ from torch.export import ExportedProgram, _trace
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
-from ptec.errors import ExportError, PtecWarning
+from ptec.errors import ExportError
 from ptec.frontend.graphs import input_nodes
+from ptec.frontend.messages import listed, warn
 from ptec.frontend.origins import is_users
+from ptec.frontend.ties import Buffers
 
 _STANDARD = frozenset(vars(torch.nn.Module()))
 _DROPPED = re.compile(r"we found certain side effects.*\._buffers")
 _DATA: Any = torch.Tensor.data
-_MOST_NAMED = 5
 
 
 def _is_derived(module: torch.nn.Module, name: str) -> bool:
@@ -89,6 +90,7 @@ class Assignments:
         self._unsaved: dict[str, set[str]] = {}
         self._misfits: list[str] = []
         self._forgotten: list[str] = []
+        self._tied = Buffers(model, self._forgettable())
 
     def _forgettable(self) -> dict[str, list[Any]]:
         parameters = {path + name: [x] for path, m in self._modules.items() for name, x in m._parameters.items()}
@@ -104,7 +106,11 @@ class Assignments:
         for name, old in self._attributes.items():
             if len(new := now.get(name, [])) != len(old) or not all(map(_is_same, old, new)):
                 self._forgotten.append(name)
-        for (path, name), old in self._buffers.items():
+        slots = self._buffers.items()
+        self._tied.note_assignments(
+            {p + name for (p, name), old in slots if self._modules[p]._buffers.get(name) is not old}
+        )
+        for (path, name), old in slots:
             if (assigned := self._modules[path]._buffers.get(name)) is not old:
                 self._modules[path].register_buffer(name, old, persistent=name not in self._unsaved[path])
                 if assigned is not None and _fits(old, assigned):
@@ -127,22 +133,22 @@ class Assignments:
         ):
             yield
 
-    def following(self, strict: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def following(self, strict: bool) -> Iterator[None]:
         """Around one export."""
-        return _refusing_dropped_buffers() if strict else self._following()
+        with self._tied.untied(), _refusing_dropped_buffers() if strict else self._following():
+            yield
 
     def report(self, program: ExportedProgram) -> None:
         """A buffer that is replaced unread is most likely a cache, which a file does well enough without."""
+        self._tied.settle(program)
         for name in (spec.target for spec, node in input_nodes(program) if node.users and spec.target in self._misfits):
             raise ExportError(
                 f"The model replaces the buffer {name} by a tensor of another shape or type, which a file cannot do. "
                 "Give the buffer its largest size and write into it, or make it an input and an output."
             )
         if names := [*self._misfits, *self._forgotten]:
-            listed = ", ".join(names[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
-            warnings.warn(
-                f"The model assigns {listed}, but each call of the file starts from the present value. "
-                "If that is state, keep it in a buffer of a fixed shape, with register_buffer.",
-                PtecWarning,
-                stacklevel=3,
+            warn(
+                f"The model assigns {listed(names)}, but each call of the file starts from the present value. "
+                "If that is state, keep it in a buffer of a fixed shape, with register_buffer."
             )

@@ -1,6 +1,6 @@
 """An ExportedProgram as a function of the IR: its inputs, weights, state and outputs."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -16,8 +16,9 @@ from ptec.frontend.assumptions import guard_assumptions
 from ptec.frontend.complex_pairs import is_complex
 from ptec.frontend.dims import Bounds, declare_dims
 from ptec.frontend.graphs import input_nodes
+from ptec.frontend.identity import Place
 from ptec.frontend.importer import Importer
-from ptec.frontend.state import Place, SharedState
+from ptec.frontend.state import SharedState
 from ptec.frontend.subclasses import unwrapped
 from ptec.frontend.symbolic import SYMBOLIC, Symbols
 from ptec.frontend.walker import Walker, inline
@@ -44,6 +45,12 @@ def _tree_text(spec: Any) -> str:
         return ""
 
 
+class _Held(NamedTuple):
+    place: Place
+    variable: Variable
+    value: Value
+
+
 class _ProgramImport:
     def __init__(self, program: ExportedProgram, name: str, target: Target, shared: SharedState) -> None:
         self.program, self.shared = program, shared
@@ -51,8 +58,8 @@ class _ProgramImport:
         self.b = Importer(self.function, target, inline)
         self.symbols = Symbols(program.range_constraints)
         self.arguments: dict[Variable, Input] = {}
-        # By the place of a stored tensor in memory, so that tied weights are one variable.
-        self.stored: dict[Place, tuple[str, Variable, Value]] = {}
+        # By the name that tied tensors have in common, so that they are one variable.
+        self.stored: dict[tuple[str, Place | None], _Held] = {}
 
     def run(self, bounds: Bounds, refusals: Refusals) -> Function:
         signature, function = self.program.graph_signature, self.function
@@ -100,16 +107,17 @@ class _ProgramImport:
             raise UnsupportedError(f"{name} is not a dense tensor with data, so it cannot be stored in the file.")
         if is_fake(tensor):
             raise UnsupportedError(f"Export lost track of {name}, as it does after `.data`. Use .detach() instead.")
-        place = Place.of(tensor)
-        if place not in self.stored:
-            name = self.shared.name_of(place, name)
+        place, common = Place.of(tensor), self.shared.name_of(self.function.name, name)
+        is_state = common in self.shared.written
+        key = common, None if is_state else place
+        if key not in self.stored:
             value = self.b.constant(tensor, name)
             held = value
-            if name in self.shared.written:
-                held = self._state(name, value)
+            if is_state:
+                held = self._state(common, value)
                 value = self.b.as_complex(held) if tensor.is_complex() else held
-            self.stored[place] = name, Variable(value), held
-        return self.stored[place][1]
+            self.stored[key] = _Held(place, Variable(value), held)
+        return self.stored[key].variable
 
     def _state(self, name: str, constant: Value) -> Value:
         """The initial value is copied, because the caller may well run the module before saving."""
@@ -143,7 +151,7 @@ class _ProgramImport:
             if variable.version and isinstance(entry.value, Value):
                 function.updates[entry.value] = len(results)
                 results.append(self.b.permute(variable.read(), entry.dim_order or range(entry.value.rank)))
-        for place, (name, variable, value) in self.stored.items():
+        for (name, _), (place, variable, value) in self.stored.items():
             if variable.version:
                 self._refuse_overlap(place, name)
                 function.updates[value if value in function.states else self._state(name, value)] = len(results)
@@ -152,16 +160,26 @@ class _ProgramImport:
         function.body.end.attrs["scalars"] = tuple(output.literal for output in function.outputs)
 
     def _refuse_overlap(self, place: Place, name: str) -> None:
-        for other, (other_name, *_) in self.stored.items():
+        for (other_name, _), (other, *_) in self.stored.items():
             if other != place and place.overlaps(other):
                 raise UnsupportedError(f"The model changes {name}, which shares memory with {other_name}. "
                                        "Give each its own with .clone().")  # fmt: skip
 
 
-def import_program(programs: dict[str, ExportedProgram], target: Target, bounds: dict[str, Bounds]) -> list[Function]:
-    """One function for each method. What any of them changes is state in all."""
+def import_program(
+    programs: dict[str, ExportedProgram],
+    target: Target,
+    bounds: dict[str, Bounds],
+    sources: dict[str, ExportedProgram] | None = None,
+    share_by_name: bool = False,
+) -> list[Function]:
+    """One function for each method. What any of them changes is state in all that have it.
+
+    `sources` are the programs as they were exported, if stock ExecuTorch has had them since.
+    """
+    sources = sources or programs
     programs = {name: transforms.applied(program) for name, program in programs.items()}
-    shared = SharedState(programs.values())
+    shared = SharedState(programs, sources, share_by_name)
     while True:
         refusals = Refusals()
         functions = [
@@ -170,4 +188,5 @@ def import_program(programs: dict[str, ExportedProgram], target: Target, bounds:
         ]
         refusals.raise_any()
         if shared.is_settled(functions):
+            shared.warn_of_doubts()
             return functions

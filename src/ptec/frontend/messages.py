@@ -1,0 +1,24 @@
+"""Warnings that point at the user's own call, however deep in the compiler they arise."""
+
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+
+from ptec.errors import PtecWarning
+from ptec.frontend.origins import is_users
+
+_MOST_NAMED = 5
+
+
+def listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
+
+
+def warn(message: str) -> None:
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and not is_users(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PtecWarning, stacklevel=level)
