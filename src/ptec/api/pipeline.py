@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ptec import passes
+from ptec.api.interfaces import warn_about_interfaces
 from ptec.backends import portable, xnnpack
 from ptec.emit import EmitOptions, emit
+from ptec.emit.limits import refuse_absurd_sizes
 from ptec.ir import Function
 from ptec.passes.quantize import quantize, settle_weights
 from ptec.pte.model import Executable
@@ -38,16 +40,21 @@ def _lower(function: Function, settings: Settings) -> list[Fallback]:
         xnnpack.use_integer_kernels(function, target)
     passes.schedule(function)
     observe("prepare", function)
+    refuse_absurd_sizes(function)  # Again, since merging axes makes larger sizes.
     fallbacks = xnnpack.delegate(function, target) if settings.use_xnnpack else []
     observe("delegate", function)
     portable.lower(function, target)
     observe("lower", function)
+    refuse_absurd_sizes(function)
     return fallbacks
 
 
 def build(functions: dict[Function, Settings]) -> tuple[Executable, dict[str, MethodNotes]]:
+    for function in functions:
+        refuse_absurd_sizes(function)
     fallbacks = [_lower(function, settings) for function, settings in functions.items()]
     executable, notes = emit([(function, settings.target, settings.emit) for function, settings in functions.items()])
     for function, own in zip(functions, fallbacks, strict=True):
         notes[function.name].fallbacks = own
+    warn_about_interfaces(list(functions))
     return executable, notes

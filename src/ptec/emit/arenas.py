@@ -1,5 +1,6 @@
 """Giving every buffer an offset: temporaries in arena 1, and the program's state in arena 2."""
 
+from ptec.emit import limits
 from ptec.emit.method import MethodAssembler
 from ptec.emit.storage import Buffer, Home
 from ptec.errors import MemoryBudgetError
@@ -52,6 +53,9 @@ def plan(assembler: MethodAssembler, states: dict[str, int], state_size: int, no
     spans, budget = [buffer.span for buffer in buffers], options.memory_budget
     if budget is not None and budget < fixed:
         raise _over_budget(method.name, buffers, budget, fixed, alignment)
+    least = bounds.lower_bound(spans, alignment)
+    if least + fixed > limits.MOST_BYTES:
+        raise limits.too_much(f"The method {method.name}", least + fixed, [buffer.type for buffer in buffers])
     try:
         offsets = pack(spans, alignment=alignment)
         if budget is not None and _height(spans, offsets) > budget - fixed:
@@ -62,7 +66,7 @@ def plan(assembler: MethodAssembler, states: dict[str, int], state_size: int, no
         _locate(buffer, 1, offset, notes)
     # An arena of no bytes has no address, and the runtime takes a tensor without one for unallocated.
     method.arenas = [max(_height(spans, offsets), bool(buffers)) + padding]
-    notes.lower_bounds = [bounds.lower_bound(spans, alignment)]
+    notes.lower_bounds = [least]
     for slot, state in assembler.states.items():
         slot.tensor.name = state.name
         if slot.buffer.home is Home.STATE:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ptec import shapes
 from ptec.dtypes import DType
+from ptec.emit.limits import LARGEST_SIZE
 from ptec.emit.options import EmitOptions
 from ptec.emit.storage import Buffer, Home, Slot
 from ptec.errors import ShapeError, UnsupportedError
@@ -15,7 +16,6 @@ from ptec.pte import model
 from ptec.pte.notes import Origin
 from ptec.target import Kernel, Target
 
-_LARGEST_SIZE = 2**31 - 1
 _LARGEST_RANK = 16
 
 
@@ -53,7 +53,7 @@ class Assembler(ABC):
         return slot
 
     def place(self, type: TensorType, buffer: Buffer, offset: int = 0) -> Slot:
-        if any(bound > _LARGEST_SIZE for bound in type.bounds):
+        if any(bound > LARGEST_SIZE for bound in type.bounds):
             raise ShapeError(
                 f"The tensor {type} {self.origin} has a size with no upper bound under 2**31. ExecuTorch plans its "
                 "memory ahead, so bound a size that depends on data where it arises: torch._check(n <= 1024)."

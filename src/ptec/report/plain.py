@@ -7,6 +7,7 @@ from ptec.pte.model import Executable
 from ptec.pte.text import count_text, printable, size_text
 from ptec.report.description import Json, Notes, describe
 
+_CHANNELS_LAST = [0, 2, 3, 1]
 _SUMMARY_ITEMS = 6
 _LONGEST_ITEM = 80  # A constant method may return a whole chat template.
 
@@ -32,9 +33,7 @@ def summary(executable: Executable, notes: Notes | None = None) -> str:
         f"Program: {size_text(description['size'])}, {backends}, {count_text(len(description['kernels']), 'kernel')}"
     ]
     for method in description["methods"]:
-        inputs, outputs = (
-            _some(value["label"] or value["text"] for value in method[side]) for side in ("inputs", "outputs")
-        )
+        inputs, outputs = (_some(map(_short_value_text, method[side])) for side in ("inputs", "outputs"))
         lines.append(f"  {method['name']}({inputs}) -> {outputs or 'nothing'}")
         if method["kernel_calls"] or method["delegate_calls"]:
             lines.append(f"    {calls_text(method)}")
@@ -97,9 +96,18 @@ def kernel_rows(description: Json) -> list[list[str]]:
     ]
 
 
+def _short_value_text(value: Json) -> str:
+    order = value.get("dim_order", [])
+    text: str = value["label"] or value["text"]
+    if order == sorted(order):
+        return text
+    return f"{text} channels-last" if order == _CHANNELS_LAST else f"{text} in dim order {order}"
+
+
 def _value_text(value: Json) -> str:
     order = value.get("dim_order", [])
     layout = "" if order == sorted(order) else f", dim order {order}"
+    layout += " (channels-last)" * (order == _CHANNELS_LAST)
     if value["label"] and value.get("dynamic"):
         return f"{value['label']}, at most {value['sizes']}{layout}"
     return f"{value['label'] or value['text']}{layout}"
