@@ -166,7 +166,7 @@ def test_a_warning_is_one_line(ptec):
 def test_inputs_and_outputs_in_each_format(ptec):
     ptec("compile", script(f"{SUBTRACT}\nbuild = model, (x, y), sizes"), "-o", "m.pte")
     x, y = torch.randn(2, 5)
-    np.save("x.npy", x), np.save("y.npy", y), np.savez("both.npz", y=x, x=y), torch.save({"x": x, "y": y}, "both.pt")
+    np.save("x.npy", x), np.save("y.npy", y), np.savez("both.npz", y=y, x=x), torch.save({"y": y, "x": x}, "both.pt")
     ptec("run", "m.pte", "-i", "x.npy", "-i", "y.npy", "-o", "out.pt")
     ptec("run", "m.pte", "-i", "both.npz", "-o", "out.npy")
     ptec("run", "m.pte", "-i", "both.pt", "-o", "out.npz")

@@ -71,7 +71,7 @@ def require_writable(outputs: Mapping[str, Path | None], inputs: Iterable[Path |
 
 def python_source(source: str) -> tuple[Path, str] | None:
     """The file and the function, which is empty if none is named."""
-    match = re.fullmatch(r"(.+\.py)(?::([^:/\\]*))?", source, re.DOTALL)
+    match = re.fullmatch(r"(.+\.py)(?::([^:/\\]*))?", source, re.DOTALL | re.IGNORECASE)
     return (Path(match[1]), match[2] or "") if match else None
 
 

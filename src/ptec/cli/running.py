@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from ptec import files
 from ptec.cli import options
 from ptec.cli.terminal import progress, say
 from ptec.errors import PtecError
@@ -49,7 +50,7 @@ def run(
     if not profile:
         _refuse({"source": source}, "needs --profile")
     options.require_writable({"--output": output}, [file, weights, *map(Path, given or ())])
-    if output and output.suffix not in (".npy", ".npz", ".pt"):
+    if output and files.suffix(output) not in (".npy", ".npz", ".pt"):
         raise PtecError(f"Cannot tell the format of {output}. End its name with .npy, .npz or .pt.")
     reader.read(file)  # A bad file is refused before the slow imports.
     if prompt is not None:
@@ -100,7 +101,7 @@ def _call(session: "Session", method: Method, texts: list[str], seed: int) -> tu
     from ptec.cli import tensors
     from ptec.runtime.inputs import call_text
 
-    given = [item for text in texts for item in tensors.read(text)]
+    given = tensors.arranged(method, [item for text in texts for item in tensors.read(text)])
     failures = []
     for integer in tensors.integers_to_try(method, given):
         inputs = tensors.completed(method, given, integer, seed)

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -56,7 +57,8 @@ def _import(path: Path) -> ModuleType:
     if not path.is_file():
         raise BadFileError(f"Cannot read {path}: it is {files.describe(path)}.")
     name = f"_source_{path.stem}" if path.stem in sys.modules or "." in path.stem else path.stem
-    spec = importlib.util.spec_from_file_location(name, path.resolve())
+    loader = SourceFileLoader(name, str(path.resolve()))  # Python finds none for `MODEL.PY`.
+    spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.resolve().parent))  # As Python does for a script.
@@ -98,7 +100,7 @@ def _add(model: Model, name: str, entry: Any) -> bool:
     match entry:
         case ExportedProgram():
             model.programs[name] = entry
-        case os.PathLike() | str() if os.fspath(entry).endswith(".pt2"):
+        case os.PathLike() | str() if files.suffix(entry) == ".pt2":
             model.programs[name] = frontend.load_exported(entry)
         case [torch.nn.Module() as module, args, *rest] if len(rest) <= 2:
             model.programs[name], model.modules[name] = _exported(module, args, *rest), module

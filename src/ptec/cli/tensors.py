@@ -2,16 +2,21 @@
 
 import io
 import re
+import warnings
+from collections import Counter
+from itertools import dropwhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from ptec import files
 from ptec.dtypes import FLOATS
-from ptec.errors import BadFileError, PtecError
-from ptec.pte.model import Method
+from ptec.errors import BadFileError, PtecError, PtecWarning
+from ptec.pte import input_names
+from ptec.pte.model import Method, Tensor
 from ptec.pte.text import count_text
 from ptec.runtime import inputs
 
@@ -20,23 +25,39 @@ Given = torch.Tensor | tuple[int, ...]
 _SHOWN = 6
 
 
-def _load(path: Path) -> list[Any]:
-    if path.suffix == ".npy":
-        return [np.load(path, allow_pickle=False)]
-    if path.suffix == ".npz":
+class Item(NamedTuple):
+    given: Given
+    key: str = ""  # What its file calls it.
+
+
+def _load(path: Path) -> list[tuple[str, Any]]:
+    if files.suffix(path) == ".npy":
+        return [("", np.load(path, allow_pickle=False))]
+    if files.suffix(path) == ".npz":
         with np.load(path, allow_pickle=False) as archive:
-            return list(archive.values())
-    leaves: list[Any] = torch.utils._pytree.tree_leaves(torch.load(path, map_location="cpu", weights_only=True))
-    return leaves
+            return [("" if re.fullmatch(r"arr_\d+", key) else key, array) for key, array in archive.items()]
+    leaves = pytree.tree_leaves_with_path(torch.load(path, map_location="cpu", weights_only=True))
+    return [(_key(steps), leaf) for steps, leaf in leaves]
 
 
-def read(text: str) -> list[Given]:
+def _key(steps: tuple[Any, ...]) -> str:
+    """Joined as export joins the name of a tensor in a container. A place in a list alone is no name."""
+    parts = [str(step.key if isinstance(step, pytree.MappingKey) else getattr(step, "idx", "")) for step in steps]
+    return "_".join(dropwhile(str.isdigit, parts))
+
+
+def _tensor(x: Any) -> torch.Tensor:
+    if isinstance(x, np.ndarray):
+        x = x.astype(x.dtype.newbyteorder("="), copy=False)
+    return torch.as_tensor(x).detach()
+
+
+def read(text: str) -> list[Item]:
     """A shape, or the tensors in a file. Nothing in the file is run."""
-    if re.fullmatch(r"\d+([x,]\d+)*", text):
-        return [tuple(map(int, re.split("[x,]", text)))]
+    if re.fullmatch(r"\d+([xX,]\d+)*", text):
+        return [Item(tuple(map(int, re.split("[xX,]", text))))]
     try:
-        found = [x for x in _load(Path(text)) if isinstance(x, torch.Tensor | np.ndarray)]
-        tensors: list[Given] = [torch.as_tensor(x).detach() for x in found]
+        tensors = [Item(_tensor(x), key) for key, x in _load(Path(text)) if isinstance(x, torch.Tensor | np.ndarray)]
     except Exception:  # The loaders raise every kind of error on a damaged file.
         tensors = []
     if not tensors:
@@ -45,6 +66,39 @@ def read(text: str) -> list[Given]:
             "Give a whole .npy, .npz or .pt file that holds only tensors, or a shape such as 2x16."
         )
     return tensors
+
+
+def _position(key: str, names: list[str]) -> int | None:
+    """Export writes names in lower case, and puts a dictionary's own name before each of its keys."""
+    key = re.sub(r"\W", "_", key.lower())
+    names = [name.lower() for name in names]
+    if key in names:
+        return names.index(key)
+    found = [position for position, name in enumerate(names) if name.endswith(f"_{key}")]
+    return found[0] if key and len(found) == 1 else None
+
+
+def arranged(method: Method, items: list[Item]) -> list[Given]:
+    """In the method's order: what has an input's name goes to that input, and the rest fill the gaps in turn."""
+    if len(items) < 2 or len(items) != len(inputs.tensor_inputs(method)):
+        return [item.given for item in items]
+    pairs = zip(input_names.read(method), method.inputs, strict=False)
+    names = [name for name, index in pairs if isinstance(method.values[index], Tensor)]
+    positions = [_position(item.key, names) for item in items]
+    counts = Counter(positions)
+    placed: dict[int, Given] = {}
+    others = []
+    for item, position in zip(items, positions, strict=True):
+        if position is not None and counts[position] == 1:
+            placed[position] = item.given
+        else:
+            others.append(item)
+    if keys := [item.key for item in others if item.key]:
+        reason = f"The inputs of {method.name} are {', '.join(names)}" if names else "The file does not name its inputs"
+        fix = "Name them as the inputs are named." if names else "To match them by name, compile it with ptec again."
+        warnings.warn(f"{reason}, so {', '.join(keys)} went by position. {fix}", PtecWarning, stacklevel=2)
+    rest = iter(others)
+    return [placed[position] if position in placed else next(rest).given for position in range(len(items))]
 
 
 def integers_to_try(method: Method, given: list[Given]) -> list[int]:
@@ -88,12 +142,13 @@ def _array(value: Any) -> Any:
 
 def write(values: list[Any], path: Path) -> None:
     """The format follows the name's suffix."""
-    if path.suffix == ".npy" and len(values) != 1:
+    suffix = files.suffix(path)
+    if suffix == ".npy" and len(values) != 1:
         raise PtecError(f"{path} can hold one output, and there are {len(values)}. Name a .npz or .pt file.")
     with files.atomic_write(path) as file:
-        if path.suffix == ".npy":
+        if suffix == ".npy":
             np.save(file, _array(values[0]))
-        elif path.suffix == ".npz":
+        elif suffix == ".npz":
             np.savez(file, *map(_array, values))
         else:
             buffer = io.BytesIO()  # Writing for itself, PyTorch reports a full disk as a failed assertion.

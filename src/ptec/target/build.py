@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from ptec.errors import PtecError
 from ptec.target.kernel import Kernel
-from ptec.target.names import qualified
-from ptec.target.selective import parse_operators, read_operators
+from ptec.target.selective import parse_operators, read_operators, spelled
 from ptec.target.table import RELEASES, find, rows
 
 Operators = Iterable[str] | os.PathLike[str]
@@ -18,7 +17,7 @@ def _selection(operators: Operators | None) -> frozenset[str] | None:
         return None
     if isinstance(operators, os.PathLike):
         return read_operators(operators)
-    return parse_operators(operators) if isinstance(operators, str) else frozenset(map(qualified, map(str, operators)))
+    return parse_operators(operators) if isinstance(operators, str) else spelled(map(str, operators))
 
 
 class Target:
@@ -29,6 +28,7 @@ class Target:
         if self.release not in RELEASES:
             raise PtecError(f"Unknown ExecuTorch release {release!r}. Choose one of {', '.join(RELEASES)}.")
         self.operators = _selection(operators)
+        self._selected = {name.lower() for name in self.operators or ()}
         reached = RELEASES[: RELEASES.index(self.release) + 1]
         self._rows = {
             name: row
@@ -42,7 +42,7 @@ class Target:
 
     def selects(self, name: str) -> bool:
         """Whether the build's operator list lets `name` in. It may be a user's own operator."""
-        return self.operators is None or name in self.operators
+        return self.operators is None or name.lower() in self._selected
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

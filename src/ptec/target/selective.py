@@ -1,5 +1,6 @@
 """Operator lists of selective builds: reading a user's, and giving the one that a file needs."""
 
+import json
 import os
 import re
 import warnings
@@ -20,11 +21,11 @@ _LIST_OPTION = "-DEXECUTORCH_SELECT_OPS_LIST="
 def read_operators(path: str | os.PathLike[str]) -> frozenset[str] | None:
     """The operators in a file, in any form that `parse_operators` takes."""
     try:
-        return parse_operators(Path(path).read_text(encoding="utf-8-sig"))
+        contents = Path(path).read_bytes()
+        # Names are ASCII, as JSON's first characters are, so its way to tell UTF-8, -16 and -32 apart holds here.
+        return parse_operators(contents.decode(json.detect_encoding(contents), errors="replace"))
     except OSError as error:
         raise BadFileError(f"Cannot read the operator list {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise BadFileError(f"{path} is not an operator list: it is not text.") from error
     except PtecError as error:
         raise BadFileError(f"{path}: {error}") from error
 
@@ -38,16 +39,22 @@ def parse_operators(text: str) -> frozenset[str] | None:
     if _YAML.search(text):
         names = _from_yaml(text)
     else:
-        words = re.split(r"""[\s,"']+""", re.sub(r"#.*", "", text))
+        words = re.split(r"""[\s,"']+""", re.sub(r"#[^\r\n]*", "", text))
         names = [word.removeprefix(_LIST_OPTION) for word in words if not word.startswith(_LIBRARY_OPTION)]
         names = [name for name in names if name]
     if names is None:
         return None
     for name in names:
         if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise PtecError(f"{name!r} is not the name of an operator. A name looks like aten::add.out.")
-    operators = frozenset(map(qualified, names))
-    if unknown := sorted(name for name in operators if name.startswith("aten::") and name not in rows()):
+            raise PtecError(f"{name!r:.80} is not the name of an operator. A name looks like aten::add.out.")
+    return spelled(names)
+
+
+def spelled(names: Iterable[str]) -> frozenset[str]:
+    """The names as the runtime has them, whatever their case. Warns of those that select nothing."""
+    kernels = {name.lower(): name for name in rows()}
+    operators = frozenset(kernels.get(name.lower(), name) for name in map(qualified, names))
+    if unknown := sorted(name for name in operators if name.lower().startswith("aten::") and name not in rows()):
         warnings.warn(
             f"The runtime has no kernel named {', '.join(unknown)}. List out variants, such as aten::add.out.",
             PtecWarning,
@@ -72,7 +79,9 @@ def _from_yaml(text: str) -> list[Any] | None:
     names = []
     for name, options in document["operators"].items():
         is_family = isinstance(options, dict) and options.get("include_all_overloads")
-        overloads = [kernel for kernel in rows() if kernel.partition(".")[0] == name] if is_family else []
+        overloads = (
+            [kernel for kernel in rows() if kernel.partition(".")[0].lower() == str(name).lower()] if is_family else []
+        )
         names += overloads or [name]
     return names
 
