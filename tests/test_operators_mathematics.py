@@ -106,11 +106,12 @@ def test_logsumexp_of_infinities():
     check(lambda x: x.logsumexp(1), torch.tensor([[-math.inf, -math.inf], [math.inf, 1], [-math.inf, 900]]))
 
 
-def test_statistics_stay_in_one_delegate():
+def test_statistics_leave_the_delegate_only_for_their_exact_roots():
     def model(x):
         return x.var(1), x.std(1), x.norm(dim=1), functional.softplus(x)
 
-    assert instructions(check(model, torch.randn(4, 8), backends=["xnnpack"]).program).count("delegate") == 1
+    program = check(model, torch.randn(4, 8), backends=["xnnpack"]).program
+    assert set(instructions(program)) == {"delegate", "aten::sqrt.out"}
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])

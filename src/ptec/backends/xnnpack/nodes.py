@@ -75,14 +75,14 @@ def encoded(blob: Blob, node: Node) -> Encoded:
     return _KINDS[node.op].encode(blob, node)
 
 
-def encode(blob: Blob, nodes: list[Node]) -> None:
-    members, fused = set(nodes), set()
+def encode(blob: Blob, nodes: list[Node], outputs: list[Value]) -> None:
+    fused = set()
     for node in nodes:
         if node in fused:
             continue
         kind, fields = encoded(blob, node)
         last, user = node, node.output.only_user
-        if _KINDS[plain(node)].clamps and user in members and user and plain(user) is ops.CLAMP:
+        if _KINDS[plain(node)].clamps and node.output not in outputs and user and plain(user) is ops.CLAMP:
             fused.add(last := user)
             fields["clamp"] = _limits(last)
         blob.add(kind, **fields, output=blob.result(last.output, last.attrs.get("grid")))

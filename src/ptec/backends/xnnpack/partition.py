@@ -98,7 +98,7 @@ def _call_instead(function: Function, group: list[Node]) -> None:
     members = set(group)
     outputs = [node.output for node in group if not members.issuperset(node.output.users) or is_barrier(node.output)]
     blob = Blob(outputs)
-    nodes.encode(blob, group)
+    nodes.encode(blob, group, outputs)
     attrs = {"payload": blob.finish(), "arguments": tuple(map(Operand, range(len(blob.inputs))))}
     attrs["origins"] = tuple(value.node.origin for value in outputs if value.node)
     if fragile := {size for node in group for size in _fragile(function, node)}:
