@@ -74,6 +74,13 @@ def test_a_size_past_32_bits_is_refused_at_once(model, bound):
     assert stages_before_refusal(program, rf"holds none over .* rows \(now {bound:,}\)") == []
 
 
+@pytest.mark.parametrize("model", [nn.Linear(1, 1), torch.nonzero])
+def test_a_size_that_follows_from_several_bounds_names_them(model):
+    sizes = [{0: Dim("batch", max=100_000), 1: Dim("length", max=100_000)}]
+    program = exported(model, (torch.ones(2, 3, 1),), sizes)
+    stages_before_refusal(program, r"holds none over .* batch \(now 100,000\), length", backend="portable")
+
+
 def test_tensors_that_are_too_large_only_together_are_refused():
     program = exported(lambda x: (x.sin(), x.cos(), x.exp()), (torch.ones(2, 128),), [{0: Dim("rows", max=2**30)}])
     stages_before_refusal(program, "The method forward needs .* TiB.*rows")

@@ -47,16 +47,20 @@ def _tensors(function: Function) -> Iterator[tuple[TensorType, Origin, bool]]:
 
 def refuse_absurd_sizes(function: Function) -> None:
     """A size without any bound is left alone: the passes may yet remove its tensor."""
+    inputs = [entry.value.type for entry in function.inputs if isinstance(entry.value, Value)]
+    declared = symbols_in(type.shape for type in inputs)
     for type, origin, takes_memory in _tensors(function):
         largest = max(type.bounds, default=0)
         if largest <= LARGEST_SIZE and not (takes_memory and type.max_bytes > MOST_BYTES):
             continue
-        if largest > LARGEST_SIZE and any(symbol.hi >= _UNBOUNDED for symbol in symbols_in(type.shape)):
+        from_data = symbols_in(type.shape) - declared
+        if largest > LARGEST_SIZE and any(symbol.hi >= _UNBOUNDED for symbol in from_data):
             continue
+        causes = [type, *inputs] if from_data else [type]  # The bound of `nonzero` follows from its operand's.
         subject = f"The tensor {type} {str(origin).strip()}"
         if largest > LARGEST_SIZE:
             raise ShapeError(
                 f"{subject} has a size of up to {largest:,}, but the file holds none over {LARGEST_SIZE:,}. "
-                f"{advice([type])}"
+                f"{advice(causes)}"
             )
-        raise too_much(subject, type.max_bytes, [type])
+        raise too_much(subject, type.max_bytes, causes)
