@@ -1,45 +1,63 @@
-"""Runs so many random graphs in a row, in batches that are processes of their own, since the runtime can abort."""
+"""Compiles random graphs, and prints a short program for each one that departs from eager."""
 
 import argparse
-import itertools
-import multiprocessing
+import gc
 import sys
-import traceback
+import textwrap
 import warnings
+from collections import defaultdict
 
-from tests.fuzz.trial import trial
+import torch
 
-_BATCH = 50
+import ptec
+from tests.fuzz.growing import generate
+from tests.fuzz.rewrites import all_rules
+from tests.fuzz.shrinking import shrunk
+from tests.fuzz.worker import Worker, log_file
+
+_PROGRESS = 500
+_SHOWN_SEEDS = 12
 
 
-def _batch(first, current, matched, failed):
-    warnings.simplefilter("ignore")
-    for current.value in range(first, first + _BATCH):
-        try:
-            matched.value += trial(current.value)
-        except Exception:
-            failed.value += 1
-            traceback.print_exc(limit=-3)
+def _warm_up():
+    """PyTorch imports much on its first export. Every worker inherits that from here."""
+    ptec.compile(torch.nn.Linear(2, 2).eval(), (torch.ones(3, 2),), dynamic_shapes=[{0: torch.export.Dim("n", max=4)}])
+    gc.freeze()
+
+
+def _summarize(seeds, fired):
+    for outcome, found in sorted(seeds.items(), key=lambda item: -len(item[1])):
+        more = " ..." * (len(found) > _SHOWN_SEEDS)
+        print(f"{len(found):6} {outcome}: {' '.join(map(str, found[:_SHOWN_SEEDS]))}{more}")
+    print(f"{len(fired)} of {len(all_rules())} rules fired.")
+    unheld = [rule for rule, held in fired.items() if not held]
+    for title, rules in (("Checked only on the runtime", unheld), ("Never fired", all_rules() - fired.keys())):
+        print(textwrap.fill(f"{title}: {', '.join(sorted(rules)) or 'none'}", 120))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
     parser.add_argument("first", type=int, nargs="?", default=0, help="the first seed")
+    parser.add_argument("--whole", action="store_true", help="print failing programs without shrinking them")
     options = parser.parse_args()
-    context = multiprocessing.get_context("fork")
-    current, matched, failed = (context.Value("q", 0) for _ in range(3))
-    for first in itertools.count(options.first, _BATCH):
-        process = context.Process(target=_batch, args=(first, current, matched, failed))
-        process.start()
-        process.join()
-        if process.exitcode:
-            failed.value += 1
-            print(f"Seed {current.value} killed the process.", flush=True)
-        print(f"Through seed {current.value}: {matched.value} match eager, {failed.value} do not", flush=True)
-        if matched.value + failed.value >= options.count:
-            break
-    return int(failed.value > 0)
+    warnings.simplefilter("ignore")
+    _warm_up()
+    worker, seeds, fired, failures = Worker(log_file()), defaultdict(list), {}, 0
+    for done, seed in enumerate(range(options.first, options.first + options.count), 1):
+        graph = generate(seed)
+        verdict = worker.judge(graph)
+        seeds[verdict.outcome].append(seed)
+        fired |= {rule: held or fired.get(rule) for rule, held in verdict.fired.items()}
+        if verdict.failed:
+            failures += 1
+            if not options.whole:
+                graph, verdict = shrunk(graph, verdict, worker.judge)
+            print(f"Seed {seed} is among those that {verdict.outcome}.\n{verdict.detail}\n{graph}\n", flush=True)
+        if done % _PROGRESS == 0:
+            print(f"Failures in {done} seeds: {failures}", flush=True)
+    _summarize(seeds, fired)
+    return int(failures > 0)
 
 
 if __name__ == "__main__":

@@ -1,43 +1,54 @@
-"""The steps that random graphs are made of, as lines of Python, so that a failure prints as a program to rerun.
+"""The ordinary steps that random graphs are made of.
 
-Each maker takes a `Choices` and gives an expression, or a statement if it starts with "!". A step need not be valid:
-the generator keeps only those that eager accepts at every shape.
+Each maker takes a `Choices` and adds lines through it. A line need not be valid: only those are kept that eager accepts
+at every shape, and that the oracle finds sound.
 """
 
-MAKERS = []
+
+class Makers(dict):
+    """Each maker with its weight, which says how often it is tried."""
+
+    def step(self, weight):
+        def register(maker):
+            self[maker] = weight
+            return maker
+
+        return register
 
 
-def step(weight):
-    def register(maker):
-        MAKERS.extend([maker] * weight)
-        return maker
-
-    return register
+MAKERS = Makers()
+step = MAKERS.step
 
 
-@step(5)
+@step(4)
 def unary(c):
     forms = ("{}.tanh()", "{}.sigmoid()", "{}.relu()", "-{}", "{}.abs()", "F.gelu({})", "F.silu({})", "{}.sin()",
              "F.gelu({}, approximate='tanh')", "{}.clamp(-0.5, 0.8)", "F.hardswish({})", "F.leaky_relu({}, 0.2)",
-             "F.elu({})", "({} * 0.5)", "({} + 1.5)", "(2 - {})", "({} / 3)", "{}.square()", "({}.abs() + 1).sqrt()",
-             "({}.abs() + 1).log()", "{}.tanh().exp()", "{}.clone()", "({} * 1)", "{}.double().cos().float()",
-             "torch.zeros_like({})", "torch.full_like({}, 0.25)")  # fmt: skip
-    return c.pick(forms).format(c.tensor())
+             "F.elu({})", "{} * 0.5", "{} + 1.5", "2 - {}", "{} / 3", "{}.square()", "({}.abs() + 1).sqrt()",
+             "({}.abs() + 1).log()", "{}.tanh().exp()", "{}.clone()", "{} * 1", "{}.double().cos().float()",
+             "torch.zeros_like({})", "torch.full_like({}, 0.25)", "{}.double().float()", "{}.half().float()",
+             "({}.abs() + 1).rsqrt()", "({}.abs() + 1).reciprocal()", "F.softplus({})",
+             "F.hardsigmoid({})")  # fmt: skip
+    c.let(c.pick(*forms).format(c.tensor()))
 
 
-@step(7)
+@step(6)
 def binary(c):
     forms = ("{} + {}", "{} - {}", "{} * {}", "{} / ({}.abs() + 1)", "torch.maximum({}, {})", "{}.add({}, alpha=2)",
-             "torch.where({0} > 0.37, {0}, {1})", "{}.masked_fill({} < -0.37, 2.0)")  # fmt: skip
+             "torch.where({0} > 0.37, {0}, {1})", "{}.masked_fill({} < -0.37, 2.0)",
+             "torch.minimum({}, {})")  # fmt: skip
     x = c.tensor()
-    return c.pick(forms).format(*c.shuffled([x, c.broadcasting_with(x)]))
+    c.let(c.pick(*forms).format(*c.shuffled([x, c.broadcasting_with(x)])))
 
 
 def _view(c, x):
     axis, other = c.axis(x), c.axis(x)
-    window = c.pick(("1:", ":-1", "::2", ":1", "-1:", "1::2", ":2", "0", "-1", "1:-1"))
-    return c.pick((
+    # Export cannot count the chunks of a dynamic size.
+    chunk = f"{x}.chunk(2, {axis})[{c.pick(0, 1)}]" if c.shape(x)[axis] else f"{x}[...]"
+    window = c.pick("1:", ":-1", "::2", ":1", "-1:", "1::2", ":2", "0", "-1", "1:-1")
+    return c.pick(
         f"{x}.transpose({axis}, {other})",
+        f"{x}.permute({c.shuffled(range(c.rank(x)))})",
         f"{x}.permute({c.shuffled(range(c.rank(x)))})",
         f"{x}[{':, ' * axis}{window}]",
         f"{x}[{':, ' * axis}{window}]",
@@ -46,43 +57,65 @@ def _view(c, x):
         f"{x}.unflatten({axis}, (2, {x}.shape[{axis}] // 2))",
         f"{x}.reshape({x}.shape[::-1])",
         f"{x}.contiguous()",
-        f"{x}.chunk(2, {axis})[{c.pick((0, 1))}]",
+        chunk,
         f"{x}.narrow({axis}, {x}.shape[{axis}] // 2, {x}.shape[{axis}] - {x}.shape[{axis}] // 2)",
         f"{x}.diagonal(0, {axis}, {other})",
-    ))  # fmt: skip
+    )
 
 
-@step(10)
+@step(8)
 def view(c):
-    return _view(c, c.tensor())
+    c.let(_view(c, c.tensor()))
 
 
-@step(5)
+@step(1.5)
+def chain_of_views(c):
+    x = c.tensor()
+    for _ in range(c.pick(2, 3, 4)):
+        x = c.let(_view(c, x) + c.pick("", "", "", ".clone()"))
+
+
+@step(0.4)
+def write_through_two_views(c):
+    """As into one layer of a cache."""
+    x = c.let(f"torch.stack([{c.tensor()}] * 3)")
+    c.write(f"{x}[{c.pick(0, 1, '1:')}][..., {c.pick(':1', '1:', '::2', 'torch.tensor([0])')}] = 2.5")
+
+
+@step(0.5)
+def shuffle(c):
+    """Two permutations with a reshape between them, as in splitting heads or shuffling channels."""
+    x = c.tensor()
+    y = c.let(f"{x}.transpose({c.axis(x)}, {c.axis(x)}).{c.pick('unflatten(-1, (2, -1))', 'flatten(-2)')}")
+    c.let(f"{y}.permute({c.shuffled(range(c.rank(y)))})")
+
+
+@step(4)
 def mutation(c):
     x = c.tensor(writable=True)
-    target = c.pick((x, _view(c, x)))
+    target = c.pick(x, x, _view(c, x), _view(c, x), f"{_view(c, x)}.contiguous()")
     y = c.broadcasting_with(x)
     forms = (".mul_(0.5)", ".relu_()", ".add_(1)", ".zero_()", ".fill_(0.75)", f".add_({y}.clone())", ".tanh_()",
              f".copy_({y}.clone())", f".masked_fill_({y} > 0.37, -1)", ".clamp_(-1, 1)",
              f".index_copy_({c.axis(x)}, torch.tensor([0]), {x}.sum({c.axis(x)}, keepdim=True))",
-             f"[{x} > 0.37] += 1")  # fmt: skip
-    return f"!{target}{c.pick(forms)}"
+             f"[{x} > 0.37] += 1", "[1:] += 1")  # fmt: skip
+    c.write(target + c.pick(*forms))
 
 
 @step(4)
 def movement(c):
     x = c.tensor()
     axis = c.axis(x)
-    return c.pick((
+    c.let(c.pick(
         f"torch.cat([{x}, {c.like(x)}], {axis})",
-        f"torch.cat([{x}.tanh(), {x} * 2, {c.like(x)}.relu()], {c.pick((0, axis))})",
+        f"torch.cat([{x}.tanh(), {x} * 2, {c.like(x)}.relu()], {c.pick(0, axis)})",
         f"torch.cat([{x}] * 7, {axis})",
         f"torch.stack([{x}, {c.like(x)}], {axis})",
-        f"F.pad({x}, {[c.pick((0, 0, 1, 2, -1)) for _ in range(c.pick((2, 4)))]}, value={c.pick((0, 0.5))})",
+        f"F.pad({x}, {[c.pick(0, 0, 1, 2, -1) for _ in range(c.pick(2, 4))]}, value={c.pick(0, 0.5)})",
         f"{x}.unsqueeze({axis}).expand(*{x}.shape[:{axis}], 2, *{x}.shape[{axis}:])",
         f"{x}.sum({axis}, keepdim=True).expand_as({x})",
         f"{x}.flip({axis})",
-        f"{x}.repeat({[c.pick((1, 2)) for _ in range(c.rank(x))]})",
+        f"{x}.repeat({[c.pick(1, 2) for _ in range(c.rank(x))]})",
         f"{x}.index_select({axis}, torch.arange({x}.shape[{axis}]) // 2)",
         f"{x}[{':, ' * axis}torch.tensor([0, -1])]",
     ))  # fmt: skip
@@ -92,75 +125,39 @@ def movement(c):
 def reduction(c):
     x = c.tensor()
     axes = sorted({c.axis(x), c.axis(x)})
-    return c.pick((
-        f"{x}.{c.pick(('sum', 'mean', 'amax', 'amin'))}({axes}, keepdim={c.pick((True, False))})",
-        f"{x}.{c.pick(('sum', 'mean'))}(-1, keepdim=True)",
-        f"{x}.softmax({axes[0]})",
+    c.let(c.pick(
+        f"{x}.{c.pick('sum', 'mean', 'amax', 'amin')}({axes}, keepdim={c.pick(True, False)})",
+        f"{x}.{c.pick('sum', 'mean')}(-1, keepdim=True)",
+        f"{x}.{c.pick('softmax', 'softmax', 'log_softmax', 'logsumexp')}({axes[0]})",
         f"{x}.cumsum({axes[0]})",
         f"({x} > 0.37).any({axes[0]}).float()",
         f"{x} * {x}.shape[{axes[0]}] / 4 + torch.arange({x}.shape[-1]) / 8",
     ))  # fmt: skip
 
 
-@step(5)
-def layer(c):
-    x = c.tensor()
-    shape, width = c.shape(x), c.pick((1, 2, 4, 6))
-    channels, spatial = shape[1 % len(shape)], min(2, max(1, len(shape) - 2))
-    kernel, options = [c.pick((1, 2, 3))] * spatial, f"stride={c.pick((1, 1, 2))}, padding={c.pick((0, 1))}"
-    bias = c.pick((c.weight(width), None))
-    return c.pick((
-        f"F.linear({x}, {c.weight(width, shape[-1])}, {bias})",
-        f"F.linear({x}, {c.weight(width, shape[-1])}, {bias}) * {c.weight(width)} + {c.weight(width)}",
-        f"{x} @ {c.weight(shape[-1], width)}",
-        f"{x} @ {c.like(x)}.mT",
-        f"{x}.mT @ {c.like(x)}",
-        f"F.layer_norm({x}, [{shape[-1]}], {c.weight(shape[-1])}, {c.weight(shape[-1])}, eps=0.1)",
-        f"F.conv{spatial}d({x}, {c.weight(width, channels, *kernel)}, {bias}, {options})",
-        f"F.conv{spatial}d({x}, {c.weight(channels, 1, *kernel)}, groups={channels}, {options})",
-        f"F.conv_transpose{spatial}d({x}, {c.weight(channels, width, *kernel)}, {bias}, {options})",
-        f"F.{c.pick(('max', 'avg'))}_pool2d({x}, 3, {options})",
-        f"F.batch_norm({x}, {c.weight(channels)}, {c.weight(channels)}.abs() + 1, {c.weight(channels)})",
-    ))  # fmt: skip
-
-
-@step(2)
-def attention(c):
-    q = c.tensor()
-    k, v = c.like(q), c.like(q)
-    mask = f"({q} @ {k}.mT > 0.37)"
-    return c.pick((
-        f"F.scaled_dot_product_attention({q}, {k}, {v}, is_causal={c.pick((True, False))})",
-        f"F.scaled_dot_product_attention({q}, {k}, {v}, {mask})",
-        f"F.scaled_dot_product_attention({q}, {k}, {v}, torch.where({mask}, 0.5, -torch.inf))",
-        f"({q} @ {k}.mT / 2).softmax(-1) @ {v}",
-        f"({q} @ {k}.mT).masked_fill({mask}, -1e9).softmax(-1) @ {v}",
-    ))  # fmt: skip
-
-
-@step(1)
+@step(0.5)
 def data_dependent(c):
     x = c.tensor()
-    return c.pick((f"{x}[{x} > 0.37]", f"{x}[{x}.flatten(1).sum(1) > 0.37]", f"{x} * ({x} > 0.37).sum().item() / 8"))
+    c.let(c.pick(f"{x}[{x} > 0.37]", f"{x}[{x}.flatten(1).sum(1) > 0.37]", f"{x} * ({x} > 0.37).sum().item() / 8"))
 
 
-@step(1)
+@step(0.3)  # Rare, since tracing one costs as much as ten other graphs.
 def control_flow(c):
     x = c.tensor()
     y, z = c.like(x), c.like(x)
 
     def body(a, b):
         forms = ("{0}.tanh()", "{0} + {1}", "({1} * 0.5).relu()", "{1}.clone()", "{0} * {1}.sigmoid()", "{0} - {2}")
-        return f"({c.pick(forms).format(a, b, z)}).contiguous()"
+        return f"({c.pick(*forms).format(a, b, z)}).contiguous()"
 
-    predicate = c.pick((f"{c.tensor()}.sum() > 0.37", f"{x}.shape[{c.axis(x)}] > 3"))
+    predicate = c.pick(f"{c.tensor()}.sum() > 0.37", f"{x}.shape[{c.axis(x)}] > 3")
     pair = f"{x}.clone(memory_format=torch.contiguous_format), {y}.clone(memory_format=torch.contiguous_format)"
-    nested = f"torch.cond(i > 0, lambda a, b: {body('a', 'b')}, lambda a, b: {body('b', 'a')}, (a, b))"
-    count = c.pick(("2", "0", f"({c.tensor()} > 0.37).sum() % 3"))
-    carried = f"(i + 1, {c.pick((body('a', 'b'), nested))}, {body('b', 'a')})"
-    loop = f"torch.while_loop(lambda i, a, b: i < {count}, lambda i, a, b: {carried}, (torch.tensor(0), {pair}))"
-    return c.pick((
-        f"torch.cond({predicate}, lambda a, b: {body('a', 'b')}, lambda a, b: {body('b', 'a')}, ({pair}))",
-        f"{loop}[{c.pick((1, 2))}]",
-        f"scan(lambda s, r: ((s + r).tanh().contiguous(), s * r), torch.zeros({x}.shape[1:]), {x})[{c.pick((0, 1))}]",
+    nested = f"cond(i > 0, lambda a, b: {body('a', 'b')}, lambda a, b: {body('b', 'a')}, (a, b))"
+    count = c.pick("2", "0", f"({c.tensor()} > 0.37).sum() % 3")
+    carried = f"(i + 1, {c.pick(body('a', 'b'), nested)}, {body('b', 'a')})"
+    loop = f"while_loop(lambda i, a, b: i < {count}, lambda i, a, b: {carried}, (torch.tensor(0), {pair}))"
+    c.let(c.pick(
+        f"cond({predicate}, lambda a, b: {body('a', 'b')}, lambda a, b: {body('b', 'a')}, ({pair}))",
+        f"{loop}[{c.pick(1, 2)}]",
+        f"scan(lambda s, r: ((s + r).tanh().contiguous(), s * r), torch.zeros({x}.shape[1:]), {x})[{c.pick(0, 1)}]",
     ))  # fmt: skip
