@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.export import Dim
 
-from tests.support import BACKENDS, Loaded, assert_same, compiled, exported
+from ptec.errors import ShapeError
+from tests.support import BACKENDS, Loaded, assert_same, check, compiled, exported
 
 
 def checked_length(x, count):
@@ -147,3 +148,31 @@ def test_a_failed_call_leaves_state_alone():
     with pytest.raises(RuntimeError):
         method(torch.ones(2, 2))
     assert_same(method(torch.ones(3, 2)), [torch.full((2,), 4.0)])
+
+
+def padded_mask(count):
+    return torch.nn.functional.pad((torch.arange(count.max()) < count[:, None]).float(), (1, 1))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("model", [padded_mask, lambda count: torch.ones(count.max().item(), 2).sort(0)[0].sum(0)])
+def test_a_size_from_data_without_a_bound_is_refused_at_its_line(model, backend):
+    with pytest.raises(ShapeError, match=r"test_guards.py:\d+.*no upper bound.*torch._check"):
+        compiled(exported(model, (int_([2, 3]),)), backend=backend)
+
+
+def test_a_tensor_without_a_bound_may_be_asked_for_its_size():
+    check(lambda x, count: x + torch.ones(count.item()).shape[0], *((torch.ones(2), int_(n)) for n in (3, 70)))
+
+
+def test_long_chains_of_steps_on_sizes_and_scalars():
+    def model(x, seed):
+        scale = seed.item()
+        for _ in range(60):
+            x = torch.cat([x[:1], x[1:]])
+        for _ in range(400):
+            scale = scale * 0.999 + 0.001
+        return x * scale
+
+    calls = [(torch.randn(rows), int_(0.5)) for rows in (5, 1, 6)]
+    check(model, *calls, dims=[{0: m}, None], backends=["portable"])

@@ -75,3 +75,11 @@ def test_what_the_bounds_decide_is_a_plain_value():
 def test_an_unbounded_symbol_gives_unbounded_results():
     u = shapes.symbol("u", 0)
     assert ((u // 3).hi, (5 - u).lo, (u % 4).hi, (u * m).lo) == (math.inf, -math.inf, 3, 0)
+
+
+def test_an_expression_may_be_thousands_of_steps_deep():
+    size = wide = shapes.symbol("wide", 0, 10**6)
+    for _ in range(1500):
+        size = shapes.select(shapes.less(size, 2), 0, size - 2)
+    assert [shapes.evaluate(size, {wide: value}) for value in (7, 3007)] == [0, 7]
+    assert len(str(size)) <= 1000

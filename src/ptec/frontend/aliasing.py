@@ -2,89 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
-import torch
-from torch.utils._pytree import tree_leaves, tree_map
-
-from ptec import ops
-from ptec.ir import Node, Value
-from ptec.ops import Builder, inverse
+from ptec.dtypes import DType
+from ptec.frontend.routes import Route, View
+from ptec.ir import Value
+from ptec.ops import Builder
+from ptec.shapes import Expr
 
 
 class Variable:
-    """A tensor of the traced program. Its value changes when it, or another view of its storage, is written."""
+    """A tensor of the traced program. Its value changes when it, or another view of its storage, is written.
 
-    def __init__(self, value: Value, parent: Variable | None = None, view: Callable[[Value], Value] | None = None):
+    A view is read and written through its base: the root, or the nearest view above it that does more than pick.
+    """
+
+    def __init__(self, value: Value, parent: Variable | None = None, view: View | None = None) -> None:
         self._value, self._parent, self._view = value, parent, view
         self.root: Variable = parent.root if parent else self
         self.version: int = parent.root.version if parent else 0
+        # How many bases lie between it and the root.
+        self.depth: int = parent.depth + (not self._only_picks) if parent else 0
+        self._route: tuple[Variable, Route] | None = None
+        self._writer: Builder | None = None  # Of a root that has been written.
+
+    @property
+    def _only_picks(self) -> bool:
+        return self._parent is not None and type(self) is Variable
 
     def read(self) -> Value:
-        if self._parent and self._view and self.version != self.root.version:
-            self._value, self.version = self._view(self._parent.read()), self.root.version
+        if self.version != self.root.version:
+            assert self.root._writer
+            self._value, self.version = self._pulled(self.root._writer), self.root.version
         return self._value
 
     def write(self, b: Builder, value: Value) -> None:
         value = b.conform(b.cast(value, self._value.dtype), self._value.shape)
-        if self._parent and self._view:
-            self._parent.write(b, _scatter(b, self._parent.read(), self._view, value))
+        if self._parent:
+            self._push(b, value)
         else:
-            self.version += 1
+            self.version, self._writer = self.version + 1, b
         self._value, self.version = value, self.root.version
 
+    def _pulled(self, b: Builder) -> Value:
+        base, route = self._routed(b)
+        return route.picked(b, base.read())
 
-def _scatter(b: Builder, base: Value, view: Callable[[Value], Value], update: Value) -> Value:
-    """`base`, with the elements that `view` picks replaced by `update`."""
-    probe = b.empty(base.shape, base.dtype)
-    steps: list[Node] = []
-    value = view(probe)
-    while step := value.made_by(ops.RESHAPE, ops.PERMUTE, ops.SLICE):
-        steps.insert(0, step)
-        value = step.inputs[0]
-    if value is probe:
-        return _undo(b, base, steps, update)
-    # Any other view is applied to the positions themselves.
-    positions = view(b.reshape(b.arange(base.numel), base.shape))
-    flat, index, values = (b.reshape(x, [x.numel]) for x in (base, positions, update))
-    return b.reshape(b.put(flat, 0, index, values), base.shape)
+    def _push(self, b: Builder, value: Value) -> None:
+        base, route = self._routed(b)
+        base.write(b, route.replaced(b, base.read(), value))
 
-
-def _undo(b: Builder, base: Value, steps: list[Node], update: Value) -> Value:
-    if not steps:
-        return update
-    step, *rest = steps
-    inner = _undo(b, b.build(step.op, base, **step.attrs), rest, update)
-    if step.op is ops.SLICE:
-        return b.write_slice(base, inner, step["axis"], step["start"], step["step"])
-    return b.permute(inner, inverse(step["order"])) if step.op is ops.PERMUTE else b.reshape(inner, base.shape)
+    def _routed(self, b: Builder) -> tuple[Variable, Route]:
+        """Routes are found when first needed, since most views are of tensors that are never written."""
+        pending, known = [], self
+        while known._parent and known._only_picks and not known._route:
+            pending.append(known)
+            known = known._parent
+        base, route = known._route or (known, Route(known._value.shape))
+        for variable in reversed(pending):
+            assert variable._view
+            route = route.extended(b, variable._view, known._value.type, variable._value.shape)
+            variable._route, known = (base, route), variable
+        return base, route
 
 
-def _example(value: Any) -> Any:
-    """A recorded value as a plain number, or as a tensor with strides and no data."""
-    if isinstance(value, torch.Tensor):
-        size, stride = ([_example(n) for n in numbers] for numbers in (value.shape, value.stride()))
-        return torch.empty_strided(size, stride, dtype=value.dtype, device="meta")
-    if isinstance(value, torch.SymInt):
-        expr, hint = value.node.expr, value.node.hint
-        return int(expr.xreplace(dict.fromkeys(expr.free_symbols, 12)) if hint is None else hint)
-    return torch.device("meta") if isinstance(value, torch.device) else value
+class ViewOrCopy(Variable):
+    """A view on the calls where `shares` holds, and a copy on the others, as `x[:, 0].contiguous()` is."""
 
+    def __init__(self, value: Value, parent: Variable, view: View, shares: Expr) -> None:
+        super().__init__(value, parent, view)
+        self._as_view, self._shares = Variable(value, parent, view), shares
 
-def aliased_operands(node: torch.fx.Node) -> list[torch.fx.Node | None] | None:
-    """For each result, the operand whose storage it shares in eager. None if that cannot be found out.
+    def _pulled(self, b: Builder) -> Value:
+        return b.where(b.scalar(self._shares, DType.bool), self._as_view.read(), self._value)
 
-    Whether `reshape`, `contiguous` or `to` copies depends on strides, and a loaded program no longer records
-    which tensors share storage. So the operator is run again, on tensors without data.
-    """
-    try:
-        examples = {operand: tree_map(_example, operand.meta["val"]) for operand in node.all_input_nodes}
-        args, kwargs = torch.fx.node.map_aggregate(
-            (node.args, node.kwargs), lambda a: examples[a] if isinstance(a, torch.fx.Node) else _example(a)
-        )
-        results = tree_leaves(node.target(*args, **kwargs))  # type: ignore[operator]
-    except (RuntimeError, KeyError, TypeError):
-        return None
-    owners = {x.untyped_storage()._cdata: operand for operand, x in examples.items() if isinstance(x, torch.Tensor)}
-    return [owners.get(x.untyped_storage()._cdata) if isinstance(x, torch.Tensor) else None for x in results]
+    def _push(self, b: Builder, value: Value) -> None:
+        self._as_view.write(b, b.where(b.scalar(self._shares, DType.bool), value, self._as_view.read()))

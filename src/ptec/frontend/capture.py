@@ -24,6 +24,7 @@ from ptec import files
 from ptec.errors import BadFileError, ExportError, PtecWarning, ShapeError
 from ptec.frontend.assignments import Assignments, plain_attributes
 from ptec.frontend.constraints import proving_constraints
+from ptec.frontend.exclusive import exclusive
 from ptec.frontend.origins import is_users
 from ptec.frontend.recurrent_patch import PACKED_ADVICE, whole_recurrent_layers
 from ptec.frontend.size_one import SizeOneBranches
@@ -46,6 +47,7 @@ def _acts_as_in_training(node: torch.fx.Node) -> bool:
     return bool(has_effect) and True in (given.get("train"), given.get("training"))
 
 
+@exclusive()
 def warn_if_traced_in_training(program: ExportedProgram) -> None:
     if any(map(_acts_as_in_training, program.graph.nodes)):
         warnings.warn(_TRAINING, PtecWarning, stacklevel=4)
@@ -160,6 +162,7 @@ def _in_either_mode(run: Callable[[bool], ExportedProgram]) -> ExportedProgram:
         raise _explained(error, size_lines) from error
 
 
+@exclusive()
 def export(
     model: torch.nn.Module,
     args: tuple[Any, ...],
@@ -187,6 +190,7 @@ def export(
     return program
 
 
+@exclusive()
 def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
     """Reads what `torch.export.save` wrote. That may unpickle, so the file must be trusted."""
     path = Path(path)

@@ -1,27 +1,31 @@
-"""Writing through a view of a complex tensor, or through a complex view of a real one."""
-
-from collections.abc import Callable
+"""Writing through a view that is not a mere choice of elements: a part of a complex tensor, or its conjugate."""
 
 from ptec.frontend.aliasing import Variable
 from ptec.frontend.complex_pairs import ComplexBuilder, is_complex
+from ptec.frontend.routes import Route, View
 from ptec.ir import Value
 from ptec.ops import Builder
 
 _CONJUGATING = ("conj", "_conj", "adjoint", "mH", "matrix_H")
 
 
+def changes_elements(source: Value, result: Value, name: str) -> bool:
+    return is_complex(source) != is_complex(result) or (is_complex(source) and name in _CONJUGATING)
+
+
 class ComplexView(Variable):
     """`name` is that of the operator that made the view."""
 
-    def __init__(self, value: Value, parent: Variable, view: Callable[[Value], Value], name: str) -> None:
+    def __init__(self, value: Value, parent: Variable, view: View, name: str) -> None:
         super().__init__(value, parent, view)
         self._base, self._pick, self._name = parent, view, name
 
-    def write(self, b: Builder, value: Value) -> None:
+    def _pulled(self, b: Builder) -> Value:
+        return self._pick(self._base.read())
+
+    def _push(self, b: Builder, value: Value) -> None:
         assert isinstance(b, ComplexBuilder)
-        value = b.conform(b.cast(value, self._value.dtype), self._value.shape)
         self._base.write(b, self._new_base(b, value))
-        self._value, self.version = value, self.root.version
 
     def _new_base(self, b: ComplexBuilder, value: Value) -> Value:
         base = self._base.read()
@@ -34,9 +38,5 @@ class ComplexView(Variable):
             return b.pair(real, value)
         if not is_complex(value):
             return b.as_complex(value)
-        wholes = Variable(real), Variable(imaginary)
-        for whole, part in zip(
-            wholes, b.parts(b.conjugate(value) if self._name in _CONJUGATING else value), strict=True
-        ):
-            Variable(part, whole, self._pick).write(b, part)
-        return b.pair(wholes[0].read(), wholes[1].read())
+        route = Route(base.shape).extended(b, self._pick, real.type, value.shape)
+        return route.replaced(b, base, b.conjugate(value))

@@ -1,6 +1,7 @@
 """Importing a traced graph node by node, with its views, mutation and data-dependent sizes."""
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -9,32 +10,40 @@ import sympy
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from ptec import shapes
-from ptec.errors import UnsupportedError
-from ptec.frontend.aliasing import Variable, aliased_operands
+from ptec import ops, shapes
+from ptec.errors import PtecWarning, UnsupportedError
+from ptec.frontend.aliasing import Variable, ViewOrCopy
 from ptec.frontend.checks import ASSERT, sort_checks
-from ptec.frontend.complex_pairs import is_complex
-from ptec.frontend.complex_views import ComplexView
+from ptec.frontend.complex_views import ComplexView, changes_elements
 from ptec.frontend.graphs import mutates
 from ptec.frontend.higher_order import HIGHER_ORDER
 from ptec.frontend.importer import Importer
 from ptec.frontend.lengths import Lengths
 from ptec.frontend.origins import origin_of
 from ptec.frontend.registry import rules_for
+from ptec.frontend.routes import View
 from ptec.frontend.scalars import call_scalar
+from ptec.frontend.sharing import aliased_operands, sharing_condition
+from ptec.frontend.squeezes import is_squeeze, warn_if_rank_varies
 from ptec.frontend.subclasses import Wrapper
 from ptec.frontend.symbolic import SYMBOLIC, Symbols
 from ptec.frontend.tracing import Trace, leaves, variables
-from ptec.ir import Trait, Value
-from ptec.ops import from_torch
+from ptec.frontend.unbounded import refuse_unbounded
+from ptec.ir import Node, TensorType, Trait, Value
+from ptec.ops import from_torch, to_torch
 from ptec.ops.refusals import Refusals
+from ptec.shapes import Expr
 
 # These write to arguments that they do not return, which their rules report as side effects.
 _TRACKING = (torch.ops.aten._native_batch_norm_legit.default, torch.ops.aten._batch_norm_with_update.default)
+# Each write goes through all of a chain of `ViewOrCopy`, so a chain is followed only so far.
+_LONGEST_CHAIN = 16
+_DEEPEST_EXPRESSION = 48
 
 
 def read(tree: Any) -> Any:
@@ -78,10 +87,20 @@ def _is_view_of(value: Any, operands: list[Any]) -> bool:
     return isinstance(value, Value) and (value in operands or value.is_constant)
 
 
-def _view_of(parent: Variable, value: Value, view: Callable[[Value], Value], op: OpOverload) -> Variable:
-    if is_complex(value) or is_complex(parent.read()):
+def _retyped(recorded: Trace | None, source: TensorType, other: TensorType) -> Trace | None:
+    """What a view would have recorded, had its operand been of another element type."""
+    if not recorded or source.shape != other.shape or not isinstance(fake := recorded.result, FakeTensor):
+        return None
+    if from_torch(fake.dtype) is not source.dtype:
+        return None
+    with fake.fake_mode:
+        return Trace(torch.empty(fake.shape, dtype=to_torch(other.dtype)), recorded.symbols, recorded.node)
+
+
+def _view_of(parent: Variable, value: Value, view: View, op: OpOverload, shares: Expr | None) -> Variable:
+    if changes_elements(parent.read(), value, op._opname):
         return ComplexView(value, parent, view, op._opname)
-    return Variable(value, parent, view)
+    return Variable(value, parent, view) if shares is None else ViewOrCopy(value, parent, view, shares)
 
 
 class Walker:
@@ -91,6 +110,7 @@ class Walker:
         self.b, self.symbols, self.refusals = b, symbols, refusals
         self._lengths = Lengths(symbols)
         self._mutates = mutates(root)
+        self._named: dict[tuple[Node, Expr], Expr] = {}  # By the end of the block in which the symbol is bound.
 
     def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
         """Operands and results hold Variables for tensors."""
@@ -118,12 +138,18 @@ class Walker:
             return self._call(node, env)
         if "stack_trace" in node.meta:
             self.b.origin = origin_of(node)
+        if is_squeeze(node):
+            warn_if_rank_varies(node, env[node.all_input_nodes[0]].read(), self.b.origin)
         try:
-            return self._call(node, env)
+            results = self._call(node, env)
         except UnsupportedError as error:
             name = node.target if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node.target)
             self.refusals.add(str(name).removesuffix(".default"), str(error), self.b.origin)
             return map_aggregate(node.meta.get("val"), self._stand_in)
+        for result in leaves(results):
+            if isinstance(result, Variable) and node.target is not operator.getitem:
+                refuse_unbounded(node, result.read(), self.b.origin)
+        return results
 
     def _stand_in(self, fake: Any) -> Any:
         """Something of the type of a result that was refused, so that the rest of the graph can be examined."""
@@ -152,7 +178,7 @@ class Walker:
         if isinstance(target, HigherOrderOperator) and name in HIGHER_ORDER:
             return self._settle(node, HIGHER_ORDER[name](self, *args, **kwargs), known)
         if not any(isinstance(leaf, Variable) for leaf in leaves(args)):
-            return call_scalar(self.b, name, args)
+            return self._shallow(call_scalar(self.b, name, args))
         raise UnsupportedError("the runtime has nothing like it")
 
     def _operator(self, node: fx.Node, op: OpOverload, args: Any, kwargs: Any, env: dict[fx.Node, Any]) -> Any:
@@ -163,22 +189,27 @@ class Walker:
             return self._in_place(op, args, kwargs, recorded)
         self.b.side_effects, known = {}, self.b.function.symbol_count
         results = self.b.lower(op, self._lengths.corrected(op, read(args)), read(kwargs), recorded)
+        results = map_aggregate(results, self._shallow)
         self._lengths.note(node.meta.get("val"), results)
         for position, value in self.b.side_effects.items():
             args[position].write(self.b, value)
-        parents = self._aliased(node, op, results, variables(read((args, kwargs)))) if self._mutates else []
+        shares = self._sharing(node, args) if self._mutates else None
+        if shares is not None:
+            parents: list[Any] = [node.args[0]]
+        else:
+            parents = self._aliased(node, op, results, variables(read((args, kwargs)))) if self._mutates else []
         if not any(parents):
             return self._settle(node, fresh(results), known)
 
         def view(index: int, parent: fx.Node, base: Value) -> Value:
             args, kwargs = _arguments(node, lambda n: base if n is parent else read(env[n]))
-            trace = recorded if base.type == types[parent] else None
+            trace = recorded if base.type == types[parent] else _retyped(recorded, types[parent], base.type)
             result: Value = leaves(self.b.lower(op, self._lengths.corrected(op, args), kwargs, trace))[index]
             return result
 
         types = {parent: env[parent].read().type for parent in parents if parent}
         tracked = [
-            _view_of(env[parent], value, partial(view, index, parent), op) if parent else fresh(value)
+            _view_of(env[parent], value, partial(view, index, parent), op, shares) if parent else fresh(value)
             for index, (value, parent) in enumerate(zip(leaves(results), parents, strict=True))
         ]
         for fake, value in zip(leaves(node.meta.get("val")), leaves(results), strict=False):
@@ -193,6 +224,29 @@ class Walker:
         for variable, value in zip(leaves(written), leaves(results), strict=True):
             variable.write(self.b, value)
         return written[0] if len(outs) == 1 else written
+
+    def _shallow(self, result: Any) -> Any:
+        """Gives a symbol to each size or scalar that a long chain of steps has nested deeply."""
+        if isinstance(result, Value):
+            return self.b.respell(result, tuple(map(self._shallow, result.shape)))
+        if not isinstance(result, Expr) or result.depth <= _DEEPEST_EXPRESSION:
+            return result
+        if (place := (self.b.anchor, result)) not in self._named:
+            self._named[place] = self.b.new_symbol("u", result.lo, result.hi, result.kind)
+            self.b.insert(ops.BIND, value=result).binds = (self._named[place],)
+        return self._named[place]
+
+    def _sharing(self, node: fx.Node, args: Any) -> Expr | None:
+        shares = sharing_condition(node, self.symbols)
+        if shares is None or args[0].depth < _LONGEST_CHAIN:
+            return shares
+        warnings.warn(
+            f"The call {self.b.origin} gives a view at some sizes and a copy at others, but so far down a chain of "
+            "such calls the file always does as for the example. Use .clone() before writing to its result.",
+            PtecWarning,
+            stacklevel=2,
+        )
+        return None
 
     def _aliased(self, node: fx.Node, op: OpOverload, results: Any, operands: list[Any]) -> list[Any]:
         """For each result, the operand that it is a view of."""

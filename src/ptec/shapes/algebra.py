@@ -8,7 +8,7 @@ from functools import lru_cache, reduce
 from typing import Any
 
 from ptec.shapes.bounds import bounds
-from ptec.shapes.expr import INTERNED, Condition, Dim, Expr, Number, Scalar, kind_of, lower, upper
+from ptec.shapes.expr import INTERNED, Condition, Dim, Expr, Number, Scalar, interned, kind_of, lower, parts_of, upper
 
 # What each operation means on plain numbers.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -40,7 +40,7 @@ def symbol(name: str, lo: float = -math.inf, hi: float = math.inf, kind: type = 
     """The unknown of this name and range. Whoever gives it a value must check the range."""
     if kind is bool:
         lo, hi = 0, 1
-    return INTERNED.setdefault((name, kind, lo, hi), Expr("symbol", (name,), kind, lo, hi))
+    return interned((name, kind, lo, hi), Expr("symbol", (name,), kind, lo, hi))
 
 
 def _intern(op: str, args: tuple[Any, ...], kind: type) -> Any:
@@ -50,8 +50,7 @@ def _intern(op: str, args: tuple[Any, ...], kind: type) -> Any:
     lo, hi = bounds(op, args, kind)
     if lo == hi and kind is int:
         return int(lo)
-    made = INTERNED[key] = Expr(op, args, kind, lo, hi)
-    return made
+    return interned(key, Expr(op, args, kind, lo, hi))
 
 
 def terms_of(value: Dim) -> Polynomial:
@@ -267,11 +266,15 @@ def substitute(value: Scalar, values: Mapping[Expr, Scalar]) -> Any:
     """`value` with some of its symbols replaced."""
     if not isinstance(value, Expr):
         return value
-    if value.op == "symbol":
-        return values.get(value, value)
-    if value.op == "sum":
-        return sum(c * product(substitute(factor, values) for factor in factors) for c, factors in value.args)
-    return apply(value.op, *(substitute(arg, values) for arg in value.args))
+    done: dict[Any, Any] = {}
+    for expr in parts_of([value]):
+        if expr.op == "symbol":
+            done[expr] = values.get(expr, expr)
+        elif expr.op == "sum":
+            done[expr] = sum(c * product(done[factor] for factor in factors) for c, factors in expr.args)
+        else:
+            done[expr] = apply(expr.op, *(done.get(arg, arg) for arg in expr.args))
+    return done[value]
 
 
 def evaluate(value: Any, values: Mapping[Expr, Number]) -> Any:

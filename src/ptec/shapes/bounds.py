@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ptec.shapes.expr import Expr, Scalar, lower, symbols_in, upper
+from ptec.shapes.expr import Expr, Scalar, lower, operands_of, parts_of, symbols_in, upper
 
 Interval = tuple[Any, Any]
 
@@ -76,20 +76,20 @@ def _sum_interval(terms: Iterable[tuple[int, tuple[Expr, ...]]]) -> Interval:
     return lo, hi
 
 
-def _operands(op: str, args: tuple[Any, ...]) -> list[Scalar]:
-    return [factor for _, factors in args for factor in factors] if op == "sum" else list(args)
-
-
 def _all_cases(op: str, args: tuple[Any, ...], cases: dict[Expr, Any]) -> Any:
     """The expression's value for every combination of its symbols, or None if that cannot be trusted."""
+    for part in parts_of(operands_of(op, args)):
+        if part not in cases:
+            is_small = max(abs(part.lo), abs(part.hi)) < _LARGEST_EXACT
+            cases[part] = _from_operands(part.op, part.args, cases) if is_small else None
+        if cases[part] is None:
+            return None
+    return _from_operands(op, args, cases)
+
+
+def _from_operands(op: str, args: tuple[Any, ...], cases: dict[Expr, Any]) -> Any:
     import numpy as np  # Reading a file needs shapes but not NumPy, which is slow to import.
 
-    for operand in _operands(op, args):
-        if isinstance(operand, Expr) and operand not in cases:
-            small = max(abs(operand.lo), abs(operand.hi)) < _LARGEST_EXACT
-            cases[operand] = _all_cases(operand.op, operand.args, cases) if small else None
-        if isinstance(operand, Expr) and cases[operand] is None:
-            return None
     if op == "sum":
         return sum(coefficient * math.prod(cases[f] for f in factors) for coefficient, factors in args)
     values = [cases[arg] if isinstance(arg, Expr) else arg for arg in args]
@@ -117,7 +117,7 @@ def bounds(op: str, args: tuple[Any, ...], kind: type) -> Interval:
         return 0, 1
     lo, hi = _sum_interval(args) if op == "sum" else _RULES[op](*map(_interval, args))
     symbols = symbols_in(args)
-    mentions = sum(len(operand.symbols) for operand in _operands(op, args) if isinstance(operand, Expr))
+    mentions = sum(len(operand.symbols) for operand in operands_of(op, args))
     # Intervals treat each mention of a symbol as independent, so `n - n // 2` would seem to go below zero.
     if kind is int and mentions > len(symbols) and max(abs(lo), abs(hi)) < _LARGEST_EXACT:
         return _exact(op, args, symbols) or (lo, hi)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
+import threading
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 _INFIX = {"fadd": "+", "fmul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "le": "<=", "lt": "<", "eq": "=="}
+_LONGEST_TEXT = 1000
 
 
 class Expr:
@@ -16,12 +19,13 @@ class Expr:
     or one of `algebra.FUNCTIONS` (args: its operands). `lo` and `hi` bound it, and may be infinite.
     """
 
-    __slots__ = ("__weakref__", "args", "hi", "kind", "lo", "op", "symbols", "text")
+    __slots__ = ("__weakref__", "args", "depth", "hi", "kind", "lo", "op", "symbols", "text")
 
     def __init__(self, op: str, args: tuple[Any, ...], kind: type, lo: float, hi: float) -> None:
         self.op, self.args, self.kind, self.lo, self.hi = op, args, kind, lo, hi
         self.symbols: frozenset[Expr] = frozenset((self,)) if op == "symbol" else symbols_in(args)
-        self.text: str = _render(op, args)
+        self.depth: int = 1 + max((operand.depth for operand in operands_of(op, args)), default=0)
+        self.text: str = _shortened(_render(op, args))
 
     def __repr__(self) -> str:
         return self.text
@@ -77,6 +81,32 @@ Condition: TypeAlias = bool | Expr
 Shape: TypeAlias = tuple[Dim, ...]
 
 INTERNED: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
+_INTERNING = threading.RLock()
+
+
+def interned(key: Any, made: Expr) -> Expr:
+    """`made`, unless an equal expression exists, which another thread may have made just now."""
+    with _INTERNING:
+        return INTERNED.setdefault(key, made)
+
+
+def operands_of(op: str, args: tuple[Any, ...]) -> list[Expr]:
+    """The expressions directly within one."""
+    if op == "sum":
+        return [factor for _, factors in args for factor in factors]
+    return [arg for arg in args if isinstance(arg, Expr)]
+
+
+def parts_of(exprs: Iterable[Expr]) -> list[Expr]:
+    """These and all expressions within them, each once, and each after its operands."""
+    found = dict.fromkeys(exprs)
+    pending = list(found)
+    while pending:
+        expr = pending.pop()
+        new = [operand for operand in operands_of(expr.op, expr.args) if operand not in found]
+        found.update(dict.fromkeys(new))
+        pending += new
+    return sorted(found, key=lambda expr: expr.depth)
 
 
 def lower(value: Scalar) -> Any:
@@ -111,6 +141,13 @@ def _operand(value: Scalar) -> str:
 def _term(coefficient: int, factors: tuple[Expr, ...]) -> str:
     shown = [str(abs(coefficient))] if abs(coefficient) != 1 or not factors else []
     return (" - " if coefficient < 0 else " + ") + "*".join(shown + [_operand(factor) for factor in factors])
+
+
+def _shortened(text: str) -> str:
+    """Text doubles with each step that mentions an operand twice. It must still tell expressions apart."""
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"{text[:60]}...#{hashlib.sha256(text.encode()).hexdigest()[:24]}"
 
 
 def _render(op: str, args: tuple[Any, ...]) -> str:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from ptec import shapes
+from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
 from ptec.frontend.importer import Importer
 from ptec.frontend.registry import rule
@@ -88,7 +89,13 @@ def transpose(b: Importer, x: Value, first: int = 0, second: int = -1) -> Value:
 @rule("expand", "expand_copy", "broadcast_to", exact=True)
 def expand(b: Importer, x: Value, sizes: Sequence[Dim], **_: Any) -> Value:
     x = b.with_rank(x, len(sizes))
-    return b.expand(x, (dim if size == -1 else size for dim, size in zip(x.shape, sizes, strict=True)))
+    shape = [dim if size == -1 else size for dim, size in zip(x.shape, sizes, strict=True)]
+    for axis, (dim, size) in enumerate(zip(x.shape, shape, strict=True)):
+        # As that of `x[:1]`, which is 1 unless `x` is empty.
+        if isinstance(dim, shapes.Expr) and dim.hi == 1 and not shapes.same(dim, size):
+            b.guard(shapes.any_of(shapes.equal(dim, 1), shapes.equal(size, 0)), "an empty axis cannot be expanded")
+            x = b.take(x, axis, b.full([size], 0, DType.int64))
+    return b.expand(x, shape)
 
 
 @rule("prims::broadcast_in_dim", exact=True)
@@ -99,7 +106,7 @@ def broadcast_in_dim(b: Importer, x: Value, sizes: Sequence[Dim], places: Sequen
 
 @rule("expand_as", exact=True)
 def expand_as(b: Importer, x: Value, other: Value) -> Value:
-    return b.expand(x, other.shape)
+    return expand(b, x, other.shape)
 
 
 @rule("repeat", exact=True)
