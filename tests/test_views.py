@@ -91,7 +91,12 @@ def test_a_long_chain_of_calls_that_may_copy_is_warned_about():
         compiled(exported(model, matrices()[:1], DIMS), backend="portable")
 
 
-SQUEEZES = [lambda x: x.squeeze(), lambda x: x.squeeze(0) * 2, lambda x: x.squeeze((0, 1)).sum(0), lambda x: x.squeeze(1) + x]
+SQUEEZES = [
+    lambda x: x.squeeze(),
+    lambda x: x.squeeze(0) * 2,
+    lambda x: x.squeeze((0, 1)).sum(0),
+    lambda x: x.squeeze(1) + x,
+]
 
 
 @pytest.mark.parametrize("squeeze", SQUEEZES)

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from ptec import shapes
 from ptec.errors import PtecWarning, UnsupportedError
 from ptec.frontend.scalars import SCALAR_FUNCTIONS
+from ptec.frontend.small_sizes import warn_if_bounds_allow
 from ptec.frontend.symbolic import holds_from_two
 from ptec.ir import Input, Value
 from ptec.ops import Builder
@@ -51,6 +52,7 @@ def _interpret(tree: ast.AST, arguments: dict[str, Any]) -> Any:
 
 
 def guard_assumptions(b: Builder, program: ExportedProgram, inputs: list[Input]) -> None:
+    warn_if_bounds_allow(program, inputs)
     sources = [code for code in getattr(program, "_guards_code", None) or () if ".size()" in code]
     if not sources:
         return

@@ -9,7 +9,7 @@ import traceback
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, suppress
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, suppress
 from pathlib import Path, PurePath
 from typing import Any
 from unittest import mock
@@ -22,12 +22,14 @@ from torch.utils import _pytree as pytree
 
 from ptec import files
 from ptec.errors import BadFileError, ExportError, PtecWarning, ShapeError
+from ptec.frontend import small_sizes
 from ptec.frontend.assignments import Assignments, plain_attributes
+from ptec.frontend.bodies import local_assumptions
+from ptec.frontend.checks import label_floors
 from ptec.frontend.constraints import proving_constraints
 from ptec.frontend.exclusive import exclusive
 from ptec.frontend.origins import is_users
 from ptec.frontend.recurrent_patch import PACKED_ADVICE, whole_recurrent_layers
-from ptec.frontend.size_one import SizeOneBranches
 from ptec.frontend.strides import free_strides
 
 _TRAINING = "The model is in training mode, so dropout and batch normalization act as in training. Call .eval() first."
@@ -177,16 +179,20 @@ def export(
         raise ExportError(f"The example arguments must be a tuple, such as (x,), not {type(args).__name__}.")
     _warn_if_training(model)
     args, kwargs = _distinct((tuple(args), kwargs and dict(kwargs)))
-    assignments, branches = Assignments(model), SizeOneBranches()
+    assignments, sizes = Assignments(model), small_sizes.SmallSizes()
 
     def run(strict: bool) -> ExportedProgram:
-        with nullcontext() if strict else branches.watching(), assignments.following(strict):
+        with sizes.watching(), local_assumptions(strict), assignments.following(strict):
             return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
 
     with whole_recurrent_layers(), proving_constraints(), free_strides(), _whole_stacks(), quiet(), _unchanged(model):
         program = _in_either_mode(run)
     assignments.report(program)
-    branches.report(program)
+    label_floors(program.graph_module)
+    with quiet(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        findings = sizes.findings(model, program, args, kwargs)
+    small_sizes.report(program, findings)
     return program
 
 

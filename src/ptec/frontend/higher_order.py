@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import fx
 
 from ptec import shapes
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
 from ptec.frontend.aliasing import Variable
+from ptec.frontend.checks import sort_checks
 from ptec.frontend.graphs import mutates
+from ptec.frontend.symbolic import Symbols
 from ptec.frontend.tracing import leaves
 from ptec.ir import Block, Value
 from ptec.ops import Builder
@@ -40,10 +44,30 @@ def _variables(values: Sequence[Any]) -> list[Any]:
     return [Variable(x) if isinstance(x, Value) else x for x in values]
 
 
+def _narrowed(walker: Walker, graph: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
+    """An integer without a bound outside may have one within, from the body's own checks."""
+    within = Symbols()
+    within.known, within.checks = walker.symbols.known, sort_checks(graph.graph)[0]
+
+    def narrow(node: fx.Node, operand: Any) -> Any:
+        fake = node.meta.get("val")
+        if not isinstance(fake, torch.SymInt) or not fake.node.expr.is_Symbol or not isinstance(operand, shapes.Expr):
+            return operand
+        if math.isfinite(operand.hi - operand.lo):
+            return operand
+        narrowed = walker.b.assume(operand, *within.checked_range(fake.node.expr))
+        for stale in [expr for expr in within.known if fake.node.expr in expr.free_symbols]:
+            del within.known[stale]
+        within.known[fake.node.expr] = narrowed
+        return narrowed
+
+    return list(map(narrow, graph.graph.find_nodes(op="placeholder"), operands))
+
+
 def _inline(walker: Walker, graph: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
     # What a region binds means nothing outside it.
     known, walker.symbols.known = walker.symbols.known, dict(walker.symbols.known)
-    results = _values(leaves(walker.run(graph, operands)))
+    results = _values(leaves(walker.run(graph, _narrowed(walker, graph, operands))))
     walker.symbols.known = known
     return results
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from torch import fx
 from torch.export import ExportedProgram
 
+from ptec.frontend.bodies import local_assumptions
 from ptec.frontend.capture import quiet
 from ptec.frontend.graphs import all_nodes
 from ptec.frontend.recurrent_patch import whole_recurrent_layers
@@ -20,7 +21,13 @@ def applied(program: ExportedProgram) -> ExportedProgram:
     """The program in plain operators. Only tracing it again gives those, so that is done only if it has a switch."""
     if any(map(_is_switch, all_nodes(program.graph_module))):
         # If PyTorch fails, in whatever way, the import refuses the switch and names its line.
-        with suppress(Exception), whole_recurrent_layers(), quiet(), warnings.catch_warnings():
+        with (
+            suppress(Exception),
+            whole_recurrent_layers(),
+            local_assumptions(is_strict=True),
+            quiet(),
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore")
             plain: ExportedProgram = program.run_decompositions({})
             plain._guards_code = program._guards_code

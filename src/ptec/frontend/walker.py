@@ -1,5 +1,6 @@
 """Importing a traced graph node by node, with its views, mutation and data-dependent sizes."""
 
+import math
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from ptec import ops, shapes
 from ptec.errors import PtecWarning, UnsupportedError
 from ptec.frontend.aliasing import Variable, ViewOrCopy
-from ptec.frontend.checks import ASSERT, sort_checks
+from ptec.frontend.checks import ASSERT, is_in_doubt, sort_checks
 from ptec.frontend.complex_views import ComplexView, changes_elements
 from ptec.frontend.graphs import mutates
 from ptec.frontend.higher_order import HIGHER_ORDER
@@ -130,8 +131,21 @@ class Walker:
                 env[node] = Variable(self.b.constant(attribute)) if isinstance(attribute, torch.Tensor) else attribute
             elif node.op == "call_function" and node not in added:
                 env[node] = self._call_or_refuse(node, env)
+            elif node in added and self.refusals and is_in_doubt(node):
+                self._warn_of_floor(node, env[node.all_input_nodes[0]])
         self.b.origin, self.symbols.checks = outer
         return map_arg(module.graph.output_node().args[0], env.__getitem__)
+
+    def _warn_of_floor(self, check: fx.Node, condition: Any) -> None:
+        if condition is not True:
+            value = check.all_input_nodes[0].all_input_nodes[0]
+            warnings.warn(
+                f"The saved program needs {condition} of the value {origin_of(value)}, and does not say whether the "
+                "model checks that or export assumed it. The file will not check it. Export with ptec.export, which "
+                "records which it is, or give the Dim min=2.",
+                PtecWarning,
+                stacklevel=2,
+            )
 
     def _call_or_refuse(self, node: fx.Node, env: dict[fx.Node, Any]) -> Any:
         if self.refusals is None:
@@ -293,7 +307,7 @@ class Walker:
         elif self.symbols.knows(expr):
             theirs = self.symbols.convert(expr)
             self.b.guard(shapes.equal(ours, theirs), f"a value that depends on data must equal {theirs}")
-            return theirs
+            return theirs if shapes.upper(theirs) < math.inf else ours
         elif expr.is_Symbol:
             ours = self.symbols.known[expr] = self.b.assume(ours, *self.symbols.checked_range(expr))
         return ours
