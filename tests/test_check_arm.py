@@ -7,7 +7,7 @@ import pytest
 
 from tests import arm
 from tests.cli_support import MLP, ptec, script  # noqa: F401
-from tests.test_weight_cache import sharing_bytes
+from tests.weight_cache import sharing_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="qemu's user mode is for Linux")
 
@@ -53,10 +53,11 @@ def test_a_right_file_matches(ptec, flags):  # noqa: F811
 
 
 @arm.needs_emulator
-def test_a_file_that_is_wrong_only_on_a_phone(ptec):  # noqa: F811
+@pytest.mark.parametrize("flags", [[], ["--weights", "m.ptd"]])
+def test_a_file_that_is_wrong_only_on_a_phone(ptec, flags):  # noqa: F811
     source = script(EQUAL_CODES)
     with sharing_bytes():
-        ptec("compile", source, "-o", "m.pte", "--quantize", "int8")
+        ptec("compile", source, "-o", "m.pte", "--quantize", "int8", *flags)
     ptec("check", "m.pte", source, "--quantize", "int8")
     ended = ptec("check", "m.pte", source, "--quantize", "int8", "--cpu", "cortex-a76", ok=False)
     assert ended.code == 1

@@ -2,7 +2,6 @@
 
 import io
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -11,13 +10,14 @@ from torch import nn
 from ptec import load, report
 from ptec.backends.xnnpack import blob, schema
 from ptec.flatbuffer import parse
-from ptec.pte import external, reader, weight_cache, writer
+from ptec.pte import external, reader, writer
 from ptec.pte.verify import verify
 from ptec.runtime.session import Session
 from tests import arm
 from tests.cli_support import ptec  # noqa: F401
 from tests.quantization import frozen
 from tests.support import Loaded, OnWheel, assert_same, compiled, exported
+from tests.weight_cache import sharing_bytes
 
 
 class Both(nn.Module):
@@ -49,11 +49,6 @@ def equal_codes():
     model = tied(nn.Linear(32, 32), nn.Linear(32, 32))
     model.second.weight.data = 2 * model.first.weight.data
     return model, torch.randn(2, 32)
-
-
-def sharing_bytes():
-    """Makes the writers store equal bytes once, whatever their names."""
-    return mock.patch.object(weight_cache, "separated", dict)
 
 
 def kinds(path):

@@ -1,10 +1,12 @@
-"""Switching on XNNPACK's weight cache in the Python wheel, which binds no backend options."""
+"""Switching on XNNPACK's weight cache in the Python wheel, which binds no backend options, and misleading it."""
 
 import ctypes
+import sys
 from contextlib import contextmanager
 from functools import cache
+from unittest import mock
 
-from executorch.extension.pybindings import _portable_lib
+from executorch.extension.pybindings import portable_lib
 
 # executorch::runtime::set_option(const char* backend, Span<BackendOption> options)
 _SET_OPTION = "_ZN10executorch7runtime10set_optionEPKcNS0_4SpanINS0_13BackendOptionEEE"
@@ -18,7 +20,8 @@ class _BoolOption(ctypes.Structure):
 
 @cache
 def _set_option():
-    function = ctypes.CDLL(_portable_lib.__file__)[_SET_OPTION]
+    extension = sys.modules[portable_lib._load_program.__module__]  # Its name depends on the release.
+    function = ctypes.CDLL(extension.__file__)[_SET_OPTION]
     function.argtypes = ctypes.c_char_p, ctypes.POINTER(_BoolOption), ctypes.c_size_t
     return function
 
@@ -35,3 +38,8 @@ def weight_cache():
         yield
     finally:
         _switch(False)
+
+
+def sharing_bytes():
+    """Makes the writers store equal bytes once, whatever their names."""
+    return mock.patch("ptec.pte.weight_cache.separated", dict)

@@ -23,6 +23,7 @@ from ptec.check.sizes import file_bounds, placeholders
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
 from ptec.frontend.origins import origin_of
+from ptec.pte import external
 from ptec.pte.verify import verify
 from ptec.runtime.session import Session
 
@@ -176,7 +177,8 @@ def explain(session: Session, model: Model, calls: Sequence[Call], bounds: Bound
             return found
     except PtecError as error:
         return f"The node at fault was not found: {error}"
-    if faults := [finding for finding in verify(session.executable) if finding.kind == "cache"]:
+    weights = external.read(session.weights) if session.weights else {}
+    if faults := [finding for finding in verify(session.executable, weights=weights) if finding.kind == "cache"]:
         return f"A fresh compile of the source agrees with eager, and {session.path} has a fault. In {faults[0]}"
     return (
         f"A fresh compile of the source agrees with eager, so {session.path} was made from another model or with "

@@ -64,10 +64,10 @@ class Session:
         self.executable = reader.read(path)
         self.methods = {method.name: method for method in self.executable.methods}
         _refuse_unplanned_state(self.executable, self.path)
-        weights = weights_file(self.executable, self.path, weights)
+        self.weights = weights_file(self.executable, self.path, weights)
         self.shares_state = True
         with quietly(f"The runtime cannot load {path}"):
-            self._open(weights, profile)
+            self._open(self.weights, profile)
 
     def like(self, path: files.StrPath) -> "Session":
         """Another file on the same kind of runtime."""
