@@ -9,7 +9,8 @@ from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
 from torch.export import Dim
 
-from tests.support import Loaded, assert_same, check, compiled, exported
+from ptec.errors import PtecWarning
+from tests.support import Loaded, Wrapped, assert_same, check, compiled, exported
 
 n, m = Dim("n", min=1, max=8), Dim("m", min=1, max=8)
 
@@ -117,3 +118,9 @@ def test_an_automatic_size_that_a_branch_fixes_needs_no_bound():
 
     dims = [{0: Dim.AUTO, 1: Dim.AUTO}]
     check(model, torch.rand(4, 3), -torch.rand(6, 3), dims=dims, bounds={"x_0": {0: 8}})
+
+
+def test_a_branch_that_plain_export_has_ruled_out_is_warned_about():
+    program = torch.export.export(Wrapped(lambda x: by_count(x[x > 0])), (positives(4),), strict=True)
+    with pytest.warns(PtecWarning, match="only one branch.*ptec.export"):
+        compiled(program)

@@ -6,6 +6,7 @@ graph several times, and what it learns from those runs is dropped.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -25,13 +26,16 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ptec import shapes
-from ptec.errors import UnsupportedError
+from ptec.errors import PtecWarning, UnsupportedError
 from ptec.frontend.checks import ASSERT
 from ptec.frontend.facts import Scope
+from ptec.frontend.graphs import all_nodes
 from ptec.frontend.symbolic import Symbols, holds_from_two, range_of
+from ptec.pte.notes import Origin
 
 _OPTIONAL = ("cond", "while_loop", "scan", "map_impl")
 _GENERAL = "A branch or loop needs it"
+_NOTE = "ptec_local_assumptions"
 _EXAMPLE = "example_value"
 
 
@@ -178,3 +182,25 @@ def local_assumptions(is_strict: bool) -> Iterator[None]:
         mock.patch.object(ShapeEnv, "_maybe_guard_rel", narrow),
     ):
         yield
+
+
+def note_local_assumptions(root: fx.GraphModule) -> None:
+    """For `warn_if_one_sided`, which may see the program after it was saved."""
+    if any(_has_optional_bodies(node.target) for node in all_nodes(root)):
+        root.meta.setdefault("custom", {})[_NOTE] = True
+
+
+def warn_if_one_sided(root: fx.GraphModule, cond: fx.Node, origin: Origin) -> None:
+    """Plain export turns what one branch needs into the range of a size, which can rule out the other branch."""
+    predicate = getattr(cond.args[0], "meta", {}).get("val")
+    if _NOTE in root.meta.get("custom", {}) or not isinstance(predicate, torch.SymBool):
+        return
+    expr = predicate.node.expr
+    if expr.free_symbols and predicate.node.shape_env.bound_sympy(expr).is_singleton():
+        warnings.warn(
+            f"The sizes that the program allows leave the torch.cond {origin} only one branch, and the file refuses "
+            "calls that would take the other. torch.export.export demands of every call what one branch needs. "
+            "Export with ptec.export, which does not.",
+            PtecWarning,
+            stacklevel=2,
+        )

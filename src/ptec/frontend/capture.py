@@ -24,7 +24,7 @@ from ptec import files
 from ptec.errors import BadFileError, ExportError, PtecWarning, ShapeError
 from ptec.frontend import small_sizes
 from ptec.frontend.assignments import Assignments, plain_attributes
-from ptec.frontend.bodies import local_assumptions
+from ptec.frontend.bodies import local_assumptions, note_local_assumptions
 from ptec.frontend.checks import label_floors
 from ptec.frontend.constraints import proving_constraints
 from ptec.frontend.exclusive import exclusive
@@ -188,6 +188,7 @@ def export(
     with whole_recurrent_layers(), proving_constraints(), free_strides(), _whole_stacks(), quiet(), _unchanged(model):
         program = _in_either_mode(run)
     assignments.report(program)
+    note_local_assumptions(program.graph_module)
     label_floors(program.graph_module)
     with quiet(), warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -19,6 +19,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from ptec import ops, shapes
 from ptec.errors import PtecWarning, UnsupportedError
 from ptec.frontend.aliasing import Variable, ViewOrCopy
+from ptec.frontend.bodies import warn_if_one_sided
 from ptec.frontend.checks import ASSERT, is_in_doubt, sort_checks
 from ptec.frontend.complex_views import ComplexView, changes_elements
 from ptec.frontend.graphs import mutates
@@ -110,7 +111,7 @@ class Walker:
     def __init__(self, b: Importer, symbols: Symbols, root: fx.GraphModule, refusals: Refusals | None = None) -> None:
         self.b, self.symbols, self.refusals = b, symbols, refusals
         self._lengths = Lengths(symbols)
-        self._mutates = mutates(root)
+        self._root, self._mutates = root, mutates(root)
         self._named: dict[tuple[Node, Expr], Expr] = {}  # By the end of the block in which the symbol is bound.
 
     def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
@@ -190,6 +191,8 @@ class Walker:
             return wrapper.lower(target, args) if wrapper else self._operator(node, target, args, kwargs, env)
         name = getattr(target, "__name__", "")
         if isinstance(target, HigherOrderOperator) and name in HIGHER_ORDER:
+            if name == "cond" and isinstance(args[0], bool):
+                warn_if_one_sided(self._root, node, self.b.origin)
             return self._settle(node, HIGHER_ORDER[name](self, *args, **kwargs), known)
         if not any(isinstance(leaf, Variable) for leaf in leaves(args)):
             return self._shallow(call_scalar(self.b, name, args))
