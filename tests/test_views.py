@@ -92,6 +92,7 @@ def test_a_long_chain_of_calls_that_may_copy_is_warned_about():
 
 
 SQUEEZES = [
+    lambda x: x + x.squeeze().dim(),
     lambda x: x.squeeze(),
     lambda x: x.squeeze(0) * 2,
     lambda x: x.squeeze((0, 1)).sum(0),
@@ -116,3 +117,13 @@ def test_a_squeeze_that_changes_no_result_is_not_warned_about():
     with warnings.catch_warnings():
         warnings.simplefilter("error", PtecWarning)
         check(model, *matrices(), dims=DIMS)
+
+
+def test_a_squeeze_that_the_model_undoes_is_not_warned_about():
+    def model(x):
+        y = x[..., None].squeeze()
+        return (y[None] if y.dim() == 1 else y) * 2
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", PtecWarning)
+        check(model, torch.randn(4, 3), torch.randn(1, 3), dims=[{0: Dim("n", max=5)}])

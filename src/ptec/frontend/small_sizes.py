@@ -3,6 +3,7 @@
 A model that makes no such test costs nothing here. One that does is run at those sizes, beside its graph.
 """
 
+import operator
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
@@ -19,6 +21,7 @@ from ptec import shapes
 from ptec.errors import PtecWarning, UnsupportedError
 from ptec.frontend.graphs import input_nodes
 from ptec.frontend.size_tests import Point, SizeTest, noting_size_tests
+from ptec.frontend.squeezes import is_squeeze, named_sizes, note_trial
 from ptec.frontend.symbolic import Symbols, holds_from_two, range_of
 from ptec.frontend.trials import Trials, Verdict
 from ptec.ir import Input
@@ -141,9 +144,11 @@ class SmallSizes:
     def findings(self, model: torch.nn.Module, program: ExportedProgram, args: Any, kwargs: Any) -> list[Finding]:
         sizes = _Sizes(program)
         suspects = self._suspects(sizes) if sizes.axes else {}
-        if not suspects:
+        squeezes = {node: points for node in program.graph.nodes if (points := _squeezed_at(node, sizes))}
+        if not suspects and not squeezes:
             return []
         trials = Trials(model, program, args, kwargs)
+        _try_squeezes(trials, squeezes, sizes.example)
         found: list[Finding] = []
         reported: set[SizeTest] = set()
         for values in sorted(suspects, key=lambda values: (min(values), sum(values)), reverse=True):
@@ -157,6 +162,28 @@ class SmallSizes:
             if sizes.is_declared(point):
                 reported.update(tests)
         return found
+
+
+def _squeezed_at(node: fx.Node, sizes: _Sizes) -> list[Point]:
+    """Where a squeeze drops an axis that the file keeps. Sizes from data cannot be chosen, and so are not tried."""
+    if not is_squeeze(node) or node.target._schema.is_mutable:  # type: ignore[union-attr]
+        return []
+    dynamic = [size.node.expr for size in named_sizes(node).values() if isinstance(size, torch.SymInt)]
+    if not all(size.free_symbols <= sizes.axes.keys() for size in dynamic):
+        return []
+    tests = [SizeTest(operator.eq, size, sympy.Integer(1), True, sizes.env, "", None) for size in dynamic]
+    turning = [point for test in tests for point in test.turning_points(sizes.example)]
+    points = [point for first in turning for point in sizes.with_others_small(first) if all(point.values())]
+    return list(filter(sizes.is_possible, points))
+
+
+def _try_squeezes(trials: Trials, squeezes: dict[fx.Node, list[Point]], example: Point) -> None:
+    """A difference may have another cause. The graph then decides, unless only Python has read the result."""
+    for node, points in squeezes.items():
+        if all(trials.verdict(point, thorough=True) is Verdict.SAME for point in points):
+            note_trial(node, shows=False)
+        elif not node.users and trials.agree_on(example):
+            note_trial(node, shows=True)
 
 
 def _fault(trials: Trials, point: Point, example: Point, own: list[SizeTest]) -> Verdict | None:

@@ -1,6 +1,7 @@
 """`squeeze` of a dynamic axis. Eager drops it on a call where it is 1, but a tensor's rank is fixed in the file."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import fx
@@ -10,6 +11,7 @@ from ptec.ir import Value
 from ptec.pte.notes import Origin
 from ptec.shapes import Expr
 
+_NOTE = "ptec_squeeze_shows"
 _SQUEEZES = ("aten::squeeze", "aten::squeeze_", "aten::squeeze_copy")
 _CASTS = ("aten::to", "aten::_to_copy", "aten::contiguous", "aten::detach")
 # Whatever their first operand's shape, they give the same.
@@ -53,12 +55,27 @@ def is_squeeze(node: fx.Node) -> bool:
     return _name(node) in _SQUEEZES
 
 
+def named_axes(squeeze: fx.Node, rank: int) -> set[int]:
+    given: Any = squeeze.args[1] if len(squeeze.args) > 1 else range(rank)
+    return {axis % rank for axis in ([given] if isinstance(given, int) else given) if rank}
+
+
+def named_sizes(squeeze: fx.Node) -> dict[int, Any]:
+    """By axis, the traced sizes of those that it drops if they are 1."""
+    shape = squeeze.all_input_nodes[0].meta["val"].shape
+    return {axis: shape[axis] for axis in sorted(named_axes(squeeze, len(shape)))}
+
+
+def note_trial(squeeze: fx.Node, shows: bool) -> None:
+    """A run of the model sees more than the graph does, such as Python that asks for the result's rank."""
+    squeeze.meta["custom"] = {**squeeze.meta.get("custom", {}), _NOTE: shows}
+
+
 def warn_if_rank_varies(node: fx.Node, x: Value, origin: Origin) -> None:
-    given = node.args[1] if len(node.args) > 1 else range(x.rank)
-    axes = {axis % x.rank for axis in ([given] if isinstance(given, int) else given) if x.rank}  # type: ignore[union-attr,operator]
+    axes = named_axes(node, x.rank)
     kept = [axis for axis, size in enumerate(x.shape) if size != 1 or axis not in axes]
     varying = [axis for axis in kept if axis in axes and isinstance(size := x.shape[axis], Expr) and size.lo <= 1]
-    if varying and _shows(node, is_leading=varying == kept[:1]):
+    if varying and node.meta.get("custom", {}).get(_NOTE, _shows(node, is_leading=varying == kept[:1])):
         warnings.warn(
             f"The squeeze {origin} drops axis {varying[0]} when its size is 1, but the file always keeps it. "
             "Name only fixed axes, as in squeeze(-1), or give the Dim min=2.",

@@ -17,6 +17,7 @@ from ptec.frontend.checks import sort_checks
 from ptec.frontend.graphs import input_nodes
 from ptec.frontend.origins import is_users
 from ptec.frontend.size_tests import Point
+from ptec.frontend.squeezes import is_squeeze, named_sizes
 from ptec.frontend.undoing import undoing
 
 
@@ -68,7 +69,7 @@ def _copied(tree: Any) -> list[Any]:
 
 
 class _AsImported(fx.Interpreter):
-    """Leaves out the checks that the file will not make."""
+    """Leaves out the checks that the file will not make, and keeps the axes that it will keep."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
@@ -76,6 +77,9 @@ class _AsImported(fx.Interpreter):
         self.extra_traceback = False
 
     def run_node(self, n: fx.Node) -> Any:
+        if is_squeeze(n) and not n.target._schema.is_mutable:  # type: ignore[union-attr]
+            fixed = [axis for axis, size in named_sizes(n).items() if isinstance(size, int)]
+            return self.env[n.all_input_nodes[0]].squeeze(fixed)
         return None if n in self._added else super().run_node(n)
 
 
@@ -89,10 +93,15 @@ class Trials:
         self._stored = {**program.constants, **program.state_dict}
         read = {spec.target for spec, node in input_nodes(program) if node.users}
         self._buffers = [name for name, _ in model.named_buffers() if name in read]
-        self._is_comparable: bool | None = None
+        self._verdicts: dict[tuple[int, ...], Verdict] = {}
 
     def verdict(self, point: Point, thorough: bool) -> Verdict:
         """Unless `thorough`, the first data that eager accepts decides, and buffers are not compared."""
+        if (key := (*point.values(), thorough)) not in self._verdicts:
+            self._verdicts[key] = self._judge(point, thorough)
+        return self._verdicts[key]
+
+    def _judge(self, point: Point, thorough: bool) -> Verdict:
         if not all(x.is_cpu for x in self._examples if isinstance(x, torch.Tensor)):
             return Verdict.INVALID
         verdicts = set()
@@ -104,9 +113,7 @@ class Trials:
 
     def agree_on(self, example: Point) -> bool:
         """If not, as for a model without data or one that asks whether it is being exported, no verdict counts."""
-        if self._is_comparable is None:
-            self._is_comparable = self.verdict(example, thorough=False) is Verdict.SAME
-        return self._is_comparable
+        return self.verdict(example, thorough=False) is Verdict.SAME
 
     def _inputs(self, point: Point, filling: Callable[[torch.Tensor, torch.Generator], torch.Tensor]) -> list[Any]:
         generator = torch.Generator().manual_seed(0)
