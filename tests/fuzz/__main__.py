@@ -11,7 +11,7 @@ import torch
 
 import ptec
 from tests.fuzz.growing import generate
-from tests.fuzz.rewrites import all_rules
+from tests.fuzz.rewrites import Reach, all_rules
 from tests.fuzz.shrinking import shrunk
 from tests.fuzz.worker import Worker, log_file
 
@@ -25,14 +25,14 @@ def _warm_up():
     gc.freeze()
 
 
-def _summarize(seeds, fired):
+def _summarize(seeds, reached):
     for outcome, found in sorted(seeds.items(), key=lambda item: -len(item[1])):
         more = " ..." * (len(found) > _SHOWN_SEEDS)
         print(f"{len(found):6} {outcome}: {' '.join(map(str, found[:_SHOWN_SEEDS]))}{more}")
-    print(f"{len(fired)} of {len(all_rules())} rules fired.")
-    unheld = [rule for rule, held in fired.items() if not held]
-    for title, rules in (("Checked only on the runtime", unheld), ("Never fired", all_rules() - fired.keys())):
-        print(textwrap.fill(f"{title}: {', '.join(sorted(rules)) or 'none'}", 120))
+    rules = {reach: sorted(rule for rule in reached if reached[rule] is reach) for reach in Reach}
+    print(f"{len(reached) - len(rules[Reach.UNFIRED])} of {len(reached)} rules fired.")
+    for title, reach in (("Checked only on the runtime", Reach.FIRED), ("Never fired", Reach.UNFIRED)):
+        print(textwrap.fill(f"{title}: {', '.join(rules[reach]) or 'none'}", 120))
 
 
 def main():
@@ -43,12 +43,13 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     _warm_up()
-    worker, seeds, fired, failures = Worker(log_file()), defaultdict(list), {}, 0
+    worker, seeds, failures = Worker(log_file()), defaultdict(list), 0
+    reached = dict.fromkeys(all_rules(), Reach.UNFIRED)
     for done, seed in enumerate(range(options.first, options.first + options.count), 1):
         graph = generate(seed)
         verdict = worker.judge(graph)
         seeds[verdict.outcome].append(seed)
-        fired |= {rule: held or fired.get(rule) for rule, held in verdict.fired.items()}
+        reached |= {rule: max(reach, reached.get(rule, reach)) for rule, reach in verdict.reached.items()}
         if verdict.failed:
             failures += 1
             if not options.whole:
@@ -56,7 +57,7 @@ def main():
             print(f"Seed {seed} is among those that {verdict.outcome}.\n{verdict.detail}\n{graph}\n", flush=True)
         if done % _PROGRESS == 0:
             print(f"Failures in {done} seeds: {failures}", flush=True)
-    _summarize(seeds, fired)
+    _summarize(seeds, reached)
     return int(failures > 0)
 
 

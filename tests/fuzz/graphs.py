@@ -64,6 +64,7 @@ class Graph:
     outputs: list = field(default_factory=list)
     alignment: int = 16
     small_tiles: bool = False
+    learned: bool = False  # Whether the float weights are parameters. The compiler is less strict behind those.
 
     @property
     def inputs(self):
@@ -91,7 +92,10 @@ class Graph:
         exec(compile(source, _FILE, "exec"), scope)
         module = type("Random", (torch.nn.Module,), {"forward": scope["forward"]})()
         for name, tensor in self.buffers().items():
-            module.register_buffer(name, tensor.clone())
+            if self.learned and name != "state" and tensor.is_floating_point():
+                module.register_parameter(name, torch.nn.Parameter(tensor.clone(), requires_grad=False))
+            else:
+                module.register_buffer(name, tensor.clone())
         return module.eval()
 
     def __str__(self):
@@ -99,4 +103,5 @@ class Graph:
         shapes = [f"{name}: {axes}" for name, axes in zip(self.inputs, self.axes, strict=True) if name in used]
         shapes += [f"{name}: {list(tensor.shape)}" for name, tensor in self.buffers().items()]
         shapes += [f"{least} <= {name} <= {most}" for name, (least, most) in self.ranges.items()]
-        return f"# {', '.join(shapes)}{', with small tiles' * self.small_tiles}\n{self.source()}"
+        shapes += ["with small tiles"] * self.small_tiles + ["weights as parameters"] * self.learned
+        return f"# {', '.join(shapes)}\n{self.source()}"

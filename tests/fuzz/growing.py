@@ -40,6 +40,11 @@ class Choices:
         self._runs.store(name, self.graph.stored[name])
         return name
 
+    def resembles_a_trained_model(self):
+        """Its weights are arbitrary numbers, and no infinity or NaN passes through them."""
+        tensors = (scope[name] for scope in self._runs.scopes for name in self.names)
+        return self._fill is values.small_normal and all(x.isfinite().all() for x in tensors)
+
     def pick(self, *options):
         return self.rng.choice(options)
 
@@ -132,5 +137,6 @@ def generate(seed):
     graph.outputs = [name for name in filter(None, map(assigned, graph.lines)) if mentions.count(name) == 1]
     if not graph.outputs or choices.chance(0.4) or not all(map(assigned, graph.lines)):
         graph.outputs += rng.sample(choices.names, rng.randint(1, 2))
+    graph.learned = choices.resembles_a_trained_model() and choices.chance(0.7)
     graph.stored = graph.buffers() | {"state": graph.stored["state"]}
     return graph

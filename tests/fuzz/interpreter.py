@@ -55,6 +55,17 @@ class Interpreter:
                 self._tensors[value] = self.tensor(self._first_carried(value))
         return self._tensors[value]
 
+    def reaches(self, node):
+        """A rewrite in a branch may rely on the branch's condition."""
+        if node.block is self._function.body:
+            return True
+        for owner in self._function.body.walk():
+            if owner.op is ops.IF and node in owner.nested():
+                taken = owner.regions[not self._concrete(owner["condition"])]
+                if node not in taken.walk():
+                    return False
+        return True
+
     def assume(self, value, tensor):
         self._tensors.setdefault(value, tensor)
 

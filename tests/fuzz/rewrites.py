@@ -2,18 +2,26 @@
 
 import inspect
 import sys
-from contextlib import contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager
+from enum import IntEnum
+from functools import cache, partial
 from unittest import mock
 
 import numpy as np
 
+import ptec.api.pipeline  # noqa: F401 (it imports every rule)
 from ptec.ir import Value
 from ptec.passes import Rules
 from tests.fuzz.interpreter import Interpreter
 from tests.fuzz.oracle import agree
 
 TOLERANCE = 1e-4
+
+
+class Reach(IntEnum):
+    UNFIRED = 0
+    FIRED = 1  # One side could not be evaluated, so only the file's results tell.
+    HELD = 2
 
 
 def _name(rule):
@@ -24,9 +32,12 @@ def _name(rule):
 
 
 @cache
+def _modules():
+    return [module for name, module in sys.modules.items() if name.startswith(("ptec.passes", "ptec.backends"))]
+
+
 def all_rules():
-    modules = [module for name, module in sys.modules.items() if name.startswith("ptec.")]
-    tables = [table for module in modules for table in vars(module).values() if isinstance(table, Rules)]
+    tables = [table for module in _modules() for table in vars(module).values() if isinstance(table, Rules)]
     return {_name(rule) for table in tables for _, rule in table._entries}
 
 
@@ -35,33 +46,42 @@ def _loses_exactness(old, new):
     return bool((whole & ((old != new) | (np.signbit(old) != np.signbit(new)))).any())
 
 
-def _evaluated(interpreter, value):
+def _evaluated(interpreter, value, node):
     try:
-        return interpreter.tensor(value)
+        return interpreter.tensor(value) if interpreter.reaches(node) else None
     except (RuntimeError, LookupError, ValueError, ZeroDivisionError):
-        return None  # A delegate's result, or a branch that this call does not take.
+        return None  # Such as a delegate's result, or a loop that this call never enters.
 
 
 class Audit:
-    """`wrong` lists the rules that changed a value, and `inexact` those that only moved a whole number or a zero.
+    """`wrong` lists the rules that changed a value, and `inexact` those that only moved a whole number or a zero."""
 
-    `fired` says for each rule that applied whether both of its sides could be evaluated.
-    """
-
-    def __init__(self, calls, fired):
+    def __init__(self, calls, reached):
         self._calls, self._interpreters = calls, {}
-        self.fired = fired
+        self.reached = reached
         self.wrong, self.inexact = {}, {}
 
     @contextmanager
     def watching(self):
-        original = Rules.__getitem__
-        with mock.patch.object(Rules, "__getitem__", lambda rules, op: map(self._held, original(rules, op))):
+        rules_for = Rules.__getitem__
+        with ExitStack() as patches:
+            patches.enter_context(mock.patch.object(Rules, "__getitem__", lambda *at: map(self._held, rules_for(*at))))
+            for module in _modules():
+                if driver := vars(module).get("rewrite_once"):
+                    patches.enter_context(mock.patch.object(module, "rewrite_once", partial(self._once, driver)))
             yield
 
+    def _once(self, driver, function, target, rules, facts):
+        for rule in rules.values():  # These tables are local, so `all_rules` cannot find them.
+            self._reach(_name(rule), Reach.UNFIRED)
+        driver(function, target, {op: self._held(rule) for op, rule in rules.items()}, facts)
+
+    def _reach(self, name, reach):
+        self.reached[name] = max(reach, self.reached.get(name, reach))
+
     def _held(self, rule):
-        def attempt(b, node):
-            result = rule(b, node)
+        def attempt(b, node, *facts):
+            result = rule(b, node, *facts)
             if result is not None:
                 self._compare(_name(rule), b.function, node, [result] if isinstance(result, Value) else result)
             return result
@@ -71,18 +91,18 @@ class Audit:
     def _compare(self, name, function, node, results):
         if function not in self._interpreters:
             self._interpreters[function] = [Interpreter.of_call(function, call) for call in self._calls]
-        self.fired.setdefault(name, False)
+        self._reach(name, Reach.FIRED)
         for interpreter in self._interpreters[function]:
             for old, new in zip(node.outputs, results, strict=False):
-                if (before := _evaluated(interpreter, old)) is None:
+                if (before := _evaluated(interpreter, old, node)) is None:
                     continue
-                if (after := _evaluated(interpreter, new)) is None:
+                if (after := _evaluated(interpreter, new, node)) is None:
                     interpreter.assume(new, before)  # So that the rules further on are still held.
                 else:
                     self._note(name, before.numpy(), after.numpy())
 
     def _note(self, name, before, after):
-        self.fired[name] = True
+        self._reach(name, Reach.HELD)
         if not agree(before, after, TOLERANCE):
             self.wrong[name] = None
         elif before.dtype.kind == "f" and _loses_exactness(before, after):

@@ -38,6 +38,8 @@ def _simpler(graph):
             yield _bypassing(graph, line, other)
     if graph.small_tiles:
         yield replace(graph, small_tiles=False)
+    if graph.learned:
+        yield replace(graph, learned=False)
 
 
 def _is_sound(graph):

@@ -30,7 +30,7 @@ WARNED = "are warned of, and PyTorch's own program departs from eager too"
 class Verdict:
     outcome: str
     detail: str = ""
-    fired: dict = field(default_factory=dict)
+    reached: dict = field(default_factory=dict)
 
     @property
     def failed(self):
@@ -67,7 +67,7 @@ def _arrives_special(call):
 
 class _Trial:
     def __init__(self, graph):
-        self.graph, self.fired, self.warnings = graph, {}, []
+        self.graph, self.reached, self.warnings = graph, {}, []
         self.names = [*graph.outputs, *graph.inputs]
 
     @cached_property
@@ -148,15 +148,16 @@ class _Trial:
         return any(issubclass(warning.category, PtecWarning) for warning in self.warnings)
 
     def _on(self, backend, program):
-        audit = Audit(self.graph.calls[1:3] or self.graph.calls, self.fired)
+        audit = Audit(self.graph.calls, self.reached)
         try:
             with audit.watching(), small_tiles() if self.graph.small_tiles else nullcontext():
                 file = compiled(program, backend=backend, alignment=self.graph.alignment)
         except ptec.PtecError as error:
             return self._refusal(error, f"on {backend}")
-        if audit.wrong and self._is_promised(backend):
-            return Verdict(f"are changed by {next(iter(audit.wrong))}", f"On {backend}.")
         verdict = self._compared(Loaded(file), backend)
+        if audit.wrong and self._is_promised(backend):
+            detail = verdict.detail or "The change does not reach these outputs."
+            return Verdict(f"are changed on {backend} by {next(iter(audit.wrong))}", detail)
         if verdict.failed and audit.inexact:
             verdict.detail += f"\nRules that moved a whole number or a zero: {', '.join(audit.inexact)}"
         return verdict
@@ -178,5 +179,5 @@ def trial(graph):
         verdict = attempt.verdict()
     except Exception as error:
         verdict = Verdict(f"raise {type(error).__name__}", traceback.format_exc(limit=-3))
-    verdict.fired = attempt.fired
+    verdict.reached = attempt.reached
     return verdict
