@@ -26,6 +26,7 @@ def _exact(c):
         f"{x}.abs() ** {c.pick(0.5, 2, 3)}",
         f"({x} - {x}.amax({axis}, keepdim=True)).exp()",
         f"(2 ** {x}.clamp(0, 12)).log2()",
+        f"({x}.half() * {factor}).floor().float()",
     ))  # fmt: skip
 
 

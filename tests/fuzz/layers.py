@@ -68,7 +68,9 @@ def product(c):
 def normalization(c):
     x = c.tensor()
     eps = c.pick(0.1, 1e-5, 1e-5, 1e-12)
-    if c.chance(0.7):
+    if c.shape(x)[-1] is None:
+        forms = (f"F.layer_norm({x}, {x}.shape[-1:], eps={eps})",)
+    elif c.chance(0.7):
         width = c.size(x, -1)
         affine = c.pick("", f", {c.weight(width)}, {c.weight(width)}")
         forms = (f"F.layer_norm({x}, [{width}]{affine}, eps={eps})", f"F.rms_norm({x}, [{width}], eps={eps})")
