@@ -1,11 +1,16 @@
 """Causal language models: their files against transformers, on the runtime and on ExecuTorch's own runner."""
 
+import string
+import warnings
+
 import pytest
 import torch
+import transformers
 from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
 import ptec
 from ptec import PtecError, hf
+from ptec.errors import PtecWarning
 from ptec.hf import metadata
 from ptec.hf.generation import LanguageModel
 from tests import hf_models
@@ -91,10 +96,15 @@ def test_positions_outside_the_cache_fail(llama, start, length):
     assert_follows(method, model, [3, 1])
 
 
-def run_stock_runner(path, prompt, count, *weights):
+def stock_runner(path, *weights):
+    return TextLLMRunner(str(path), str(path.with_suffix(".tokenizer.json")), *map(str, weights))
+
+
+def reply(runner, prompt, count, num_bos=1):
+    """As the manual's example calls it."""
     pieces = []
-    runner = TextLLMRunner(str(path), str(path.with_suffix(".tokenizer.json")), *map(str, weights))
-    runner.generate(prompt, GenerationConfig(echo=False, max_new_tokens=count, temperature=0.0), pieces.append)
+    config = GenerationConfig(echo=False, max_new_tokens=count, temperature=0.0, num_bos=num_bos)
+    runner.generate(prompt, config, pieces.append)
     return pieces
 
 
@@ -117,8 +127,68 @@ def test_stock_runner_gives_transformers_tokens(worded, prompt, separate, tmp_pa
     weights = [tmp_path / "model.ptd"] * separate
     path = compile_to(source, tmp_path / "model.pte", *weights)
     want = [hf_models.tokenizer().decode([token]) for token in greedy(model, prompt, 12)]
-    assert run_stock_runner(path, prompt, 12, *weights) == want
+    assert reply(stock_runner(path, *weights), prompt, 12) == want
     assert "".join(hf.generate(path, prompt, max_new_tokens=12)) == "".join(want)
+
+
+@pytest.fixture(scope="module")
+def llama_2(tmp_path_factory):
+    """A model that needs a BOS and says only letters, its tokenizer of Llama 2's kind, and the path of its file."""
+    folder = tmp_path_factory.mktemp("llama_2")
+    letters = [*string.ascii_lowercase, *(f"▁{letter}" for letter in string.ascii_lowercase)]
+    pieces = ["<s>", "</s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *letters]
+    tokenizer = transformers.LlamaTokenizer(
+        vocab={piece: at for at, piece in enumerate(pieces)},
+        merges=[("▁", letter) for letter in string.ascii_lowercase],
+        chat_template=hf_models.CHAT_TEMPLATE,
+    )
+    tokenizer.add_bos_token = True
+    model = saved(folder, "LlamaForCausalLM", **SMALL | {"vocab_size": len(pieces)})
+    model.lm_head.weight[: -len(letters)] = 0
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", PtecWarning)
+        return model, tokenizer, compile_to(hf.load(str(folder), max_length=LENGTH), folder / "model.pte")
+
+
+def greedy_pieces(model, tokenizer, text, **options):
+    prompt = tokenizer(text, return_tensors="pt", **options).input_ids
+    assert prompt[0, 0] == tokenizer.bos_token_id
+    tokens = model.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :].tolist()
+    return [piece.replace("▁", " ") for piece in tokenizer.convert_ids_to_tokens(tokens)]
+
+
+def test_stock_runner_needs_num_bos_and_a_reset_for_each_text(llama_2):
+    model, tokenizer, path = llama_2
+    runner, want = stock_runner(path), greedy_pieces(model, tokenizer, "a fox")
+    assert " " in "".join(want)
+    assert reply(runner, "a fox", 12) == want
+    assert reply(runner, "a fox", 12) != want
+    runner.reset()
+    assert reply(runner, "a fox", 12, num_bos=0) != want
+    runner.reset()
+    assert reply(runner, "a fox", 12) == want
+    assert "".join(hf.generate(path, "a fox", max_new_tokens=12)) == "".join(want)
+
+
+def test_a_chat_template_brings_its_own_bos(llama_2):
+    model, tokenizer, path = llama_2
+    text = "<s>user: hi</s>reply:"
+    want = greedy_pieces(model, tokenizer, text, add_special_tokens=False)
+    assert reply(stock_runner(path), text, 12, num_bos=0) == want
+    assert "".join(hf.generate(path, "hi", chat=True, max_new_tokens=12)) == "".join(want)
+
+
+def test_without_bos_and_eos_every_method_returns_what_java_and_swift_take(tmp_path):
+    saved(tmp_path, "LlamaForCausalLM", **SMALL | {"bos_token_id": None, "eos_token_id": None})
+    tokenizer = hf_models.tokenizer()
+    tokenizer.bos_token = tokenizer.eos_token = None
+    tokenizer.save_pretrained(tmp_path)
+    path = compile_to(hf.load(str(tmp_path), max_length=16), tmp_path / "model.pte")
+    loaded = Loaded(ptec.load(path))
+    assert loaded.run(metadata.CHAT_TEMPLATE) == [hf_models.CHAT_TEMPLATE, "", ""]
+    assert {type(value) for name in metadata.read(path) for value in loaded.run(name)} == {int, bool, str}
 
 
 def test_every_token_of_the_tokenizer_has_a_logit(worded):

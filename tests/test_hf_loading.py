@@ -4,10 +4,12 @@ import json
 import sys
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 from ptec import PtecError, hf
+from ptec.errors import PtecWarning
 from tests import hf_models
 from tests.hf_models import DECODER, ENCODER, TEXT_ENCODER, VOCABULARY, compile_to, saved
 from tests.support import Loaded, assert_same, compiled
@@ -182,6 +184,15 @@ def test_no_tokenizer_is_left_if_the_program_is_not_saved(sources, tmp_path):
     with pytest.raises(PtecError, match="folder does not exist"):
         compile_to(sources[0], tmp_path / "model.pte", tmp_path / "nowhere" / "model.ptd")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_tokenizer_that_the_runner_cannot_load_is_saved_with_a_warning(tmp_path):
+    saved(tmp_path, "BertModel", **TEXT_ENCODER)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "fox", "##es"]
+    transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(tmp_path)
+    with pytest.warns(PtecWarning, match="TextLLMRunner.*lacks the WordPiece model"):
+        source = hf.load(str(tmp_path))
+    assert tokenizers.Tokenizer.from_str(source.tokenizer_json).encode("Foxes").ids == [2, 5, 6, 3]
 
 
 def test_no_tokenizer_is_made_up(sources, tmp_path):

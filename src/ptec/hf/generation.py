@@ -13,7 +13,7 @@ from ptec import files
 from ptec.dtypes import DType
 from ptec.errors import BadFileError, PtecError
 from ptec.files import StrPath
-from ptec.hf import hub, metadata, tokenizer
+from ptec.hf import hub, metadata, runner_tokenizer, tokenizer
 from ptec.runtime.inputs import tensor_inputs
 from ptec.runtime.session import Session
 
@@ -78,8 +78,13 @@ def _read_tokenizer(program: StrPath, given: StrPath | None, constants: dict[str
         raise BadFileError(
             f"Cannot read {path} as a tokenizer: it is {files.describe(path)}. Name a tokenizer.json with --tokenizer."
         ) from error
-    if given is None and constants.get(metadata.TOKENIZER_DIGEST) not in (None, [tokenizer.digest(contents)]):
+    digest = tokenizer.digest(contents)
+    if given is None and constants.get(metadata.TOKENIZER_DIGEST) not in (None, [digest]):
         raise BadFileError(f"{path} is not the tokenizer that {program} was saved with. To use it, pass --tokenizer.")
+    if metadata.TOKENIZER_ORIGINAL in constants and constants[metadata.TOKENIZER_DIGEST] == [digest]:
+        loaded = tokenizers.Tokenizer.from_str(
+            runner_tokenizer.restore(contents, *constants[metadata.TOKENIZER_ORIGINAL])
+        )
     loaded.no_truncation()
     loaded.no_padding()
     return loaded

@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 
 from ptec import files
-from ptec.errors import BadFileError, PtecError, UnsupportedError
+from ptec.errors import BadFileError, PtecError, PtecWarning, UnsupportedError
+from ptec.hf import fetching
 
 _VOCABULARY_FILES = (
     "tokenizer.json",
@@ -22,6 +24,9 @@ _VOCABULARY_FILES = (
     "vocab.json",
     "vocab.txt",
 )
+# transformers goes on without any of these that it fails to download.
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_GENERATION_SETTINGS = ("generation_config.json",)
 
 
 def require(package: str) -> Any:
@@ -85,34 +90,54 @@ class Checkpoint:
         if is_path and not os.path.isfile(os.path.join(self.name, "config.json")):
             raise BadFileError(f"{self.name} has no config.json. Give a folder that save_pretrained wrote.")
 
-    def _read_config(self) -> Any:
+    def _has_config(self) -> bool:
         try:
-            self._transformers.utils.cached_file(self.name, "config.json")
-        except Exception as error:  # Each of the Hub's answers, and each way not to get one, has its own class.
+            return fetching.find(self.name, "config.json") is not None
+        except fetching.NoAnswerError as error:
+            if fetching.is_offline() or fetching.is_refused(error):
+                return False
+            raise
+
+    def _read_config(self) -> Any:
+        if not self._has_config():
             raise BadFileError(
                 f"{self.name} is not a folder, and the Hugging Face Hub gave no model of that name. Check the spelling "
                 "and the connection; for a private or gated model, run `hf auth login`."
-            ) from error
+            )
         with self._reading("configuration"):
             config = self._transformers.AutoConfig.from_pretrained(self.name, **self._options)
         if getattr(config, "quantization_config", None):
             raise UnsupportedError(f"{self.name} is already quantized. Use its float original, with --quantize.")
         return config
 
-    def _file(self, name: str) -> str | None:
-        try:
-            path: str | None = self._transformers.utils.cached_file(self.name, name)
-        except OSError:
-            return None
-        return path
+    def _fetch(self, names: tuple[str, ...]) -> None:
+        """Puts those that exist in the cache. Offline, the cache is all that the user wants read."""
+        if not fetching.is_offline():
+            for name in names:
+                fetching.find(self.name, name)
+
+    def _has_vocabulary(self) -> bool:
+        unknown = None
+        for name in _VOCABULARY_FILES:
+            try:
+                if fetching.find(self.name, name):
+                    return True
+            except fetching.NoAnswerError as error:
+                if not fetching.is_offline():
+                    raise
+                unknown = unknown or error  # The cache may hold another.
+        if unknown:
+            raise unknown
+        return False
 
     def settings(self, name: str) -> dict[str, Any]:
         """What one of the model's JSON files holds. Empty if there is none."""
         with self._reading(name):
-            return dict(json.loads(Path(path).read_bytes())) if (path := self._file(name)) else {}
+            return dict(json.loads(Path(path).read_bytes())) if (path := fetching.find(self.name, name)) else {}
 
     def model(self, auto_class: str) -> Any:
         """In float32. Its attention is the plain one, since a configuration may name a kernel to download and run."""
+        self._fetch(_GENERATION_SETTINGS)
         with self._reading("weights"):
             model, report = getattr(self._transformers, auto_class).from_pretrained(
                 self.name,
@@ -132,8 +157,17 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         """None if there is none that tokenizer.json can express. Without files, transformers makes up an empty one."""
-        if not any(map(self._file, _VOCABULARY_FILES)):
+        if not self._has_vocabulary():
             return None
+        self._fetch(_TOKENIZER_SETTINGS)
         with self._reading("tokenizer"):
             tokenizer = self._transformers.AutoTokenizer.from_pretrained(self.name, **self._options)
-        return tokenizer if hasattr(tokenizer, "backend_tokenizer") else None
+        if hasattr(tokenizer, "backend_tokenizer"):
+            return tokenizer
+        warnings.warn(
+            f"No tokenizer is saved for {self.name}: a tokenizer.json cannot express its {type(tokenizer).__name__}. "
+            "The app must make the ids in another way.",
+            PtecWarning,
+            stacklevel=2,
+        )
+        return None

@@ -98,7 +98,8 @@ def _constant_methods(decoder: _Decoder, tokenizer: Any) -> dict[str, Any]:
         methods[metadata.EOS] = eos
     template = getattr(tokenizer, "chat_template", None)
     if template := template.get("default") if isinstance(template, dict) else template:
-        methods[metadata.CHAT_TEMPLATE] = [template, tokenizer.bos_token, tokenizer.eos_token]
+        # Swift aborts on a None, and Java throws.
+        methods[metadata.CHAT_TEMPLATE] = [template, tokenizer.bos_token or "", tokenizer.eos_token or ""]
     return methods
 
 

@@ -1,9 +1,10 @@
 """From a model's name to its exported methods."""
 
+import warnings
 from typing import Any
 
-from ptec.errors import PtecError, ShapeError
-from ptec.hf import encoders, hub, language, metadata, tokenizer
+from ptec.errors import PtecError, PtecWarning, ShapeError
+from ptec.hf import encoders, hub, language, metadata, runner_tokenizer, tokenizer
 from ptec.hf.source import Source
 from ptec.hf.tasks import Task, identify
 from ptec.passes.quantize import RECIPES
@@ -26,9 +27,30 @@ def _length(name: str, model: Any, asked: int | None, default: int) -> int:
     return asked or min(default, most or default)
 
 
-def _add_tokenizer(source: Source, loaded: Any) -> None:
-    source.tokenizer_json = text = loaded.backend_tokenizer.to_str()
+def _for_runner(name: str, backend: Any, task: Task) -> runner_tokenizer.Restated | None:
+    """None if transformers' own form is the one to save. Warns unless the C++ tokenizer will give the same ids."""
+    subject = f"ExecuTorch's C++ tokenizer, which TextLLMRunner uses, cannot match that of {name}"
+    advice = "The tokenizer is saved as transformers has it: read it with Hugging Face's tokenizers library."
+    try:
+        restated = runner_tokenizer.restate(backend)
+    except runner_tokenizer.NoEquivalentError as error:
+        warnings.warn(f"{subject}: it lacks {error}. {advice}", PtecWarning, stacklevel=2)
+        return None
+    if not restated.differences:
+        return restated
+    difference = f"{subject} on {'; or on '.join(restated.differences)}."
+    if task is not Task.LANGUAGE:  # No runner takes an encoder, so nothing is worth an inexact file.
+        warnings.warn(f"{difference} {advice}", PtecWarning, stacklevel=2)
+        return None
+    warnings.warn(f"{difference} Other text gets the same ids.", PtecWarning, stacklevel=2)
+    return restated
+
+
+def _add_tokenizer(source: Source, backend: Any, restated: runner_tokenizer.Restated | None) -> None:
+    source.tokenizer_json = text = restated.text if restated else backend.to_str()
     source.constant_methods[metadata.TOKENIZER_DIGEST] = tokenizer.digest(text.encode())
+    if restated:
+        source.constant_methods[metadata.TOKENIZER_ORIGINAL] = restated.replaced
 
 
 def _source(name: str, max_length: int | None, trust_remote_code: bool) -> Source:
@@ -45,7 +67,8 @@ def _source(name: str, max_length: int | None, trust_remote_code: bool) -> Sourc
     else:
         source = language.language_model(name, model, length, loaded)
     if loaded is not None:
-        _add_tokenizer(source, loaded)
+        backend = loaded.backend_tokenizer
+        _add_tokenizer(source, backend, _for_runner(name, backend, task))
     return source
 
 

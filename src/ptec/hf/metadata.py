@@ -16,6 +16,7 @@ DYNAMIC = "enable_dynamic_shape"
 # These are ours.
 CHAT_TEMPLATE = "get_chat_template"  # The Jinja text, and then the bos_token and eos_token that it refers to.
 TOKENIZER_DIGEST = "get_tokenizer_sha256"
+TOKENIZER_ORIGINAL = "get_tokenizer_original"  # As JSON, the parts of the tokenizer that its file has in another form.
 
 
 def read(program: StrPath) -> dict[str, list[Any]]:
