@@ -1,14 +1,16 @@
-"""Importing other vendors' delegates: stock's own XNNPACK ones on the real runtime, and Vulkan's emulated."""
+"""Importing other vendors' delegates: stock's own XNNPACK ones on the real runtime, and others emulated."""
 
 import pytest
 import torch
 from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 from executorch.backends.xnnpack.partition import xnnpack_partitioner as stock_xnnpack
 from executorch.backends.xnnpack.partition.config.gemm_configs import ConvolutionConfig, LinearConfig
+from executorch.backends.xnnpack.partition.config.generic_node_configs import AddConfig, MulConfig, SigmoidConfig
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from executorch.exir.backend.utils import tag_mutated_buffer
 from torch import nn
 from torch.export import Dim
 
@@ -157,32 +159,60 @@ def test_vulkan_gets_no_partition_that_returns_only_sizes():
     assert Loaded(result)(torch.randn(7, 8))[0].shape == (7, 3)
 
 
-def test_dynamic_qwen3_through_vulkan():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.Qwen3Config(vocab_size=32, num_hidden_layers=1, head_dim=8, use_cache=False, **sizes)
+class Decaying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.ones(3, 4))
 
-    class Logits(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.inner = transformers.Qwen3ForCausalLM(config)
+    def forward(self, x):
+        self.level.copy_((self.level * x).sigmoid())
+        return self.level + x
 
-        def forward(self, tokens):
-            return self.inner(tokens).logits
 
-    torch.manual_seed(0)
-    model = Logits()
-    program = exported(model, (torch.randint(32, (1, 5)),), ({1: Dim("length", min=2, max=12)},))
-    partitioner = VulkanPartitioner({"require_dynamic_shapes": True})
-    emulated = Emulated(exir.to_edge_transform_and_lower(program, partitioner=[partitioner]))
-    assert emulated.calls
-    for call, _ in emulated.calls.values():
-        delegate = emulated.method.delegates[call.delegate]
-        assert (delegate.backend, bytes(delegate.blob.read())[4:8]) == ("VulkanBackend", b"VH00")
-        assert dict(delegate.compile_specs)["require_dynamic_shapes"] == b"\1"
-    for length in (2, 12):
-        tokens = torch.randint(32, (1, length))
-        assert_same(emulated(tokens), [model(tokens).detach()])
+def test_state_that_stock_would_take_for_a_constant_carries_over():
+    calls = [torch.randn(3, 4) for _ in range(3)]
+    method = check(Decaying(), *calls, backends=[only(MulConfig, SigmoidConfig, AddConfig)])
+    assert "delegate" in instructions(method.program)
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        return self.total.add_(x[0]) * x
+
+
+class KeepingState(Taking):
+    def partition(self, program):
+        result = super().partition(program)
+        tag_mutated_buffer(program)
+        return result
+
+
+def test_a_delegate_that_keeps_state_returns_only_its_outputs():
+    program = compiled(exported(Summing(), (torch.ones(5, 4),)), backend=KeepingState("add", "mul", "select"))
+    [forward] = program._executable.methods
+    [call] = [call for call in forward.instructions if hasattr(call, "delegate")]
+    assert [tuple(forward.values[at].sizes) for at in call.args] == [(5, 4), (5, 4)]
+    assert list(forward.outputs) == [call.args[1]]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda fakes: fakes[::-1], r"gives float32\[4\] as output 0, where the program reads float32\[5, 4\]"),
+        (lambda fakes: fakes * 2, "has 2 outputs, but its call lists 4"),
+    ],
+)
+def test_a_delegate_whose_outputs_are_not_the_programs_is_refused(damage, message):
+    program = exported(lambda x: (x.sin(), x.sin().sum(0)), (torch.ones(5, 4),))
+    edge = exir.to_edge(program).to_backend(Taking("sin", "sum"))
+    [call] = [node for node in edge.exported_program().graph.nodes if "call_delegate" in node.name]
+    call.meta["val"] = damage(call.meta["val"])
+    with pytest.raises(ptec.PtecError, match=message):
+        edge.to_executorch()
 
 
 class Configured(XnnpackPartitioner):

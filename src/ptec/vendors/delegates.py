@@ -1,11 +1,13 @@
 """Importing a call of a delegate that stock has preprocessed."""
 
 import hashlib
+import operator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
+from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import tree_leaves
 
 from ptec import ops
@@ -52,6 +54,36 @@ def _payload(module: Any) -> Payload:
     return Payload(Delegate(module.backend_id, _data(module.processed_bytes), specs), named_data)
 
 
+def _results(module: Any, call: fx.Node) -> Any:
+    """Stock also lists the new values of the buffers that the delegate keeps, though the call does not return them."""
+    listed, specs = call.meta["val"], module.original_module.graph_signature.output_specs
+    if not isinstance(listed, list | tuple) or len(listed) != len(specs):
+        return listed
+    return [fake for fake, spec in zip(listed, specs, strict=True) if spec.kind is not OutputKind.BUFFER_MUTATION]
+
+
+def _described(fake: Any) -> str:
+    if isinstance(fake, torch.Tensor):
+        return f"{str(fake.dtype).removeprefix('torch.')}{list(fake.shape)}"
+    return "a scalar"
+
+
+def _mismatch(module: Any, call: fx.Node, results: Any) -> str | None:
+    """How the delegate's results differ from its partition's, or from what the program reads of them."""
+    given = list(map(_described, tree_leaves(results)))
+    specs = module.original_module.graph_signature.output_specs
+    count = sum(spec.kind is not OutputKind.BUFFER_MUTATION for spec in specs)
+    if len(given) != count:
+        return f"has {count} outputs, but its call lists {len(given)}"
+    for user in call.users:
+        if user.target is operator.getitem and "val" in user.meta:
+            place: Any = user.args[1]
+            wanted, found = _described(user.meta["val"]), given[place] if place < count else "nothing"
+            if found != wanted:
+                return f"gives {found} as output {place}, where the program reads {wanted}"
+    return None
+
+
 class Lowered(torch.nn.Module):
     """Stock's lowered module, with the types that one call of it was traced with."""
 
@@ -60,7 +92,8 @@ class Lowered(torch.nn.Module):
         self.payload = partial(_payload, module)  # Made on import, where a refusal is told with its line.
         fakes = [getattr(argument, "meta", {}).get("val") for argument in call.args[1:]]
         self.operands = [fake for fake in tree_leaves(fakes) if isinstance(fake, torch.Tensor)]
-        self.results = call.meta["val"]
+        self.results = _results(module, call)
+        self.backend, self.mismatch = module.backend_id, _mismatch(module, call, self.results)
 
 
 def _bind_unknowns(walker: Walker, fakes: list[Any]) -> tuple[Expr, ...]:
@@ -79,6 +112,8 @@ def _stored_type(type: TensorType, order: DimOrder) -> TensorType:
 
 def _call_delegate(walker: Walker, lowered: Lowered, *given: Any) -> Any:
     """The blob was made for the layouts that stock traced, so tensors cross in those."""
+    if lowered.mismatch:
+        raise UnsupportedError(f"A delegate of {lowered.backend} {lowered.mismatch}, so stock has lowered it wrongly")
     b, symbols = walker.b, walker.symbols
     operands: list[Value] = []
     arguments = take_operands(read(given), operands)

@@ -8,6 +8,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from ptec.errors import PtecError
+from ptec.target import RELEASES
 from ptec.vendors import stock
 from ptec.vendors.edge import importable
 
@@ -63,11 +64,13 @@ def split_backend(backend: Any) -> tuple[list[Any], bool]:
     return theirs, name == "xnnpack" or bool(ours)
 
 
-def partitioned(methods: dict[str, ExportedProgram], partitioners: list[Any]) -> dict[str, ExportedProgram]:
+def partitioned(
+    methods: dict[str, ExportedProgram], partitioners: list[Any], release: str = RELEASES[0]
+) -> dict[str, ExportedProgram]:
     """The methods with each partitioner's share delegated in turn, ready to be imported."""
     if not partitioners:
         return {name: importable(program) for name, program in methods.items()}
     edge = {name: stock.to_edge(program, partitioners) for name, program in methods.items()}
     for partitioner in partitioners:
-        edge = stock.to_backend(edge, dict.fromkeys(methods, partitioner))
+        edge = stock.to_backend(edge, dict.fromkeys(methods, partitioner), release)
     return {name: importable(edge[name], source) for name, source in methods.items()}

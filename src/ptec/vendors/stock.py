@@ -1,25 +1,23 @@
 """The steps that only stock ExecuTorch can take: making its edge dialect, and running passes and partitioners on it."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import fx
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
 from ptec.errors import PtecError, ShapeError, UnsupportedError
-from ptec.frontend.graphs import all_nodes
 from ptec.frontend.symbolic import range_of
-from ptec.vendors.vulkan import writing_infinities
+from ptec.target import RELEASES
+from ptec.vendors import tags, vulkan_partitions, vulkan_runtime
+from ptec.vendors.edge import lowered_modules
+from ptec.vendors.vulkan import reuse_patterns, writing_infinities
 from ptec.versions import require_executorch
 
 Programs = dict[str, ExportedProgram]
 
-_TAG = "delegation_tag"
 _LONGEST_CAUSE = 600
 
 
@@ -68,7 +66,7 @@ def transform(program: ExportedProgram, passes: Any) -> ExportedProgram:
     return result
 
 
-def to_backend(programs: Programs, partitioners: Mapping[str, Any]) -> Programs:
+def to_backend(programs: Programs, partitioners: Mapping[str, Any], release: str = RELEASES[0]) -> Programs:
     """All methods go together, since a backend may share weights among them."""
     names = ", ".join(sorted({type(partitioner).__name__ for partitioner in partitioners.values()}))
     for name in partitioners:
@@ -76,9 +74,14 @@ def to_backend(programs: Programs, partitioners: Mapping[str, Any]) -> Programs:
     with _step(f"lowering with {names}", "Keep the operator at fault from that partitioner, or use another backend."):
         from executorch.exir.backend import backend_api
 
-        careful = {name: _Careful(partitioner) for name, partitioner in partitioners.items()}
+        careful = {name: _Careful(partitioner, release) for name, partitioner in partitioners.items()}
+        reuse_patterns()
         with writing_infinities():
-            return dict(backend_api.to_backend(backend_api.MethodProgramsPartitionerSpec(programs, careful)))
+            lowered = dict(backend_api.to_backend(backend_api.MethodProgramsPartitionerSpec(programs, careful)))
+    for module in (module for program in lowered.values() for module in lowered_modules(program)):
+        if module.backend_id == vulkan_runtime.BACKEND:
+            vulkan_runtime.require_runnable(module, release)
+    return lowered
 
 
 def _require_bounds(program: ExportedProgram, partitioner: str) -> None:
@@ -95,28 +98,17 @@ def _require_bounds(program: ExportedProgram, partitioner: str) -> None:
 
 
 class _Careful:
-    """A partitioner, less its partitions that would return no tensor. Backends fail on those, and sizes are cheap."""
+    """A partitioner, less what it takes but its backend would fail on or get wrong."""
 
-    def __init__(self, partitioner: Any) -> None:
-        self._partitioner = partitioner
+    def __init__(self, partitioner: Any, release: str) -> None:
+        self._partitioner, self._release = partitioner, release
 
     def __repr__(self) -> str:
         return repr(self._partitioner)
 
     def __call__(self, program: ExportedProgram) -> Any:
         result = self._partitioner(program)
-        partitions = defaultdict(list)
-        for node in all_nodes(result.tagged_exported_program.graph_module):
-            partitions[node.meta.get(_TAG)].append(node)
-        for tag in list(result.partition_tags):
-            if not any(map(_returns_tensor, partitions[tag])):
-                del result.partition_tags[tag]
-                for node in partitions[tag]:
-                    del node.meta[_TAG]
+        vulkan_partitions.keep_runnable(result, self._release)
+        tags.keep_state_on_host(result)
+        tags.drop_partitions_of_sizes(result)
         return result
-
-
-def _returns_tensor(node: fx.Node) -> bool:
-    is_result = any(user.meta.get(_TAG) != node.meta[_TAG] for user in node.users)
-    is_tensor = any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(node.meta.get("val")))
-    return node.op == "call_function" and is_result and is_tensor
