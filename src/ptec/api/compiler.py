@@ -102,7 +102,7 @@ def compile(
     sources = exported_methods(source, args, kwargs, dynamic_shapes)
     constants = constant_methods or {}
     check_names(sources, constants)
-    methods = vendors.partitioned(sources, partitioners)
+    methods = vendors.partitioned(sources, partitioners, target.release)
     functions = frontend.import_program(methods, target, _bounds_by_method(bounds or {}, methods), sources)
     for function in functions:
         function.input_tree = input_names.added(function.input_tree, [entry.name for entry in function.inputs])
