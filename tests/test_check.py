@@ -211,3 +211,20 @@ def test_a_quantized_file_is_held_to_a_stated_tolerance(ptec):
     assert (ended.code, "Repeat any --quantize" in ended.out) == (1, True)
     assert "the reference is the float model" in ptec("check", "m.pte", source, "--quantize", "int8").out
     assert ptec("check", "m.pte", source, "--tolerance", "nan", ok=False).code == 2
+
+
+def test_eager_shares_the_state_that_the_file_shares(ptec):
+    body = """
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(2))
+
+        def forward(self, x):
+            return self.total.add_(x) * 1
+
+    model, x = Total(), (torch.ones(2),)
+    build = {"first": (model, x), "wrapped": (nn.Sequential(model), x), "unrelated": (Total(), x)}
+    """
+    ptec("compile", script(body), "-o", "m.pte")
+    assert "m.pte matches" in ptec("check", "m.pte", "model.py:build").out

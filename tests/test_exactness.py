@@ -189,3 +189,18 @@ def test_a_selective_build_without_the_exact_kernel_gets_a_warning():
     with pytest.warns(PtecWarning, match=r"The sqrt .* Add aten::sqrt.out"):
         method = Loaded(compiled(program, operators=["aten::add.out"]))
     torch.testing.assert_close(method(SQUARES), [SQUARES.sqrt()])
+
+
+def test_nan_passes_every_product_on_its_way_to_a_test():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(4, 3, 3, padding=1), nn.Conv2d(4, 6, 3, groups=2), nn.ConvTranspose2d(4, 2, 2), nn.Linear(6, 5)]
+
+    def model(x, hidden):
+        rows = x[:, 1]
+        attended = (rows @ rows.mT).masked_fill(hidden, -math.inf).softmax(-1) @ rows
+        results = [*(layer(x).relu() for layer in layers), x @ x.mT, x.sum(-1), attended]
+        return [result.nan_to_num(7) for result in results]
+
+    x = torch.randn(1, 4, 6, 6)
+    x[0, 0, 1, 2] = math.nan
+    check(model, (x, torch.ones(6, 6).triu().bool()))

@@ -268,3 +268,24 @@ def test_only_state_that_two_methods_use_is_warned_of_for_java_and_swift():
     with warnings.catch_warnings():
         warnings.simplefilter("error", PtecWarning)
         ptec.compile({"step": ours(model), "double": ours(Method(model, lambda _, x: x * 2))})
+
+
+def test_a_reset_of_another_instance_may_return_what_it_wrote():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.tensor([10.0]))
+
+        def forward(self, x):
+            return self.total.add_(x).clone()
+
+    class Reset(Total):
+        def forward(self):
+            self.total.zero_()
+            return self.total.clone()
+
+    one = torch.ones(1)
+    with pytest.warns(PtecWarning, match="from different modules"):
+        loaded = Loaded(compiled({"add": ptec.export(Total(), (one,)), "reset": ptec.export(Reset(), ())}))
+    loaded.run("reset")
+    assert loaded.run("add", one) == [1]

@@ -99,12 +99,13 @@ def compile(
     target = Target(runtime, operators)
     kinds = frozenset([unplanned] if isinstance(unplanned, str) else unplanned)
     settings = Settings(use_xnnpack, target, EmitOptions(guards, alignment, kinds, memory_budget), _observer, quantize)
-    sources = exported_methods(source, args, kwargs, dynamic_shapes)
-    constants = constant_methods or {}
-    check_names(sources, constants)
-    methods = vendors.partitioned(sources, partitioners, target.release)
-    functions = frontend.import_program(methods, target, _bounds_by_method(bounds or {}, methods), sources)
-    for function in functions:
-        function.input_tree = input_names.added(function.input_tree, [entry.name for entry in function.inputs])
-    functions += [constant_method(name, value) for name, value in constants.items()]
-    return Program(*build(dict.fromkeys(functions, settings)))
+    with frontend.exclusive():
+        sources = exported_methods(source, args, kwargs, dynamic_shapes)
+        constants = constant_methods or {}
+        check_names(sources, constants)
+        methods = vendors.partitioned(sources, partitioners, target.release)
+        functions = frontend.import_program(methods, target, _bounds_by_method(bounds or {}, methods), sources)
+        for function in functions:
+            function.input_tree = input_names.added(function.input_tree, [entry.name for entry in function.inputs])
+        functions += [constant_method(name, value) for name, value in constants.items()]
+        return Program(*build(dict.fromkeys(functions, settings)))

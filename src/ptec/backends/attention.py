@@ -150,7 +150,7 @@ def expand_attention(b: Builder, node: Node) -> Value:
 
 
 def _energy(b: Builder, x: Value) -> Value:
-    """The sum of all squares, which bounds every score, and is NaN if any element is."""
+    """The sum of all squares, which bounds every score, and is not finite if any element is not."""
     return b.reduce(ops.SUM, b.reduce(ops.SUM, b.mul(x, x), [-1]), range(x.rank), keep=False)
 
 
@@ -167,7 +167,8 @@ def fill_by_product(b: Builder, node: Node) -> Value | None:
         return b.attention(q, k, v, gated, node["scale"])
     _require_keys(b, q, k)
     limit = _LARGEST_SCORE / max(1, node["scale"] ** 2)
-    is_finite: Any = b.item(b.elementwise("lt", b.add(_energy(b, q), _energy(b, k)), limit))
+    energy = b.elementwise("abs", b.add(_energy(b, q), _energy(b, k)))  # A product may turn NaN into -inf.
+    is_finite: Any = b.item(b.elementwise("lt", energy, limit))
 
     def attend(masks: Masks) -> list[Value]:
         return [_side_by_side(b, b.attention(q, k, v, masks, node["scale"]))]

@@ -10,6 +10,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from ptec.frontend.state import SharedState
+
 State = dict[str, Any]
 
 
@@ -85,10 +87,11 @@ def _is_all_nan(value: Any) -> bool:
 
 
 class Eager:
-    """Runs methods on a copy of their state. As in a compiled file, they share state by its name."""
+    """Runs methods on a copy of their state. They share the state that they share in a compiled file."""
 
     def __init__(self, model: Model, *, shares_state: bool = True) -> None:
         self.model = model
+        self._sharing = SharedState(model.programs)
         shared: State = {}
         self._states = {name: shared if shares_state else {} for name in model.programs}
 
@@ -96,7 +99,8 @@ class Eager:
         """Raises whatever the model does, and then leaves the state as it was."""
         program, kept = self.model.programs[call.method], self._states[call.method]
         initial = _changeable(program)
-        current = {name: kept.get(name, tensor) for name, tensor in initial.items()}
+        common = partial(self._sharing.name_of, call.method)
+        current = {name: kept.get(common(name), tensor) for name, tensor in initial.items()}
         state, inputs = dict(zip(current, cloned(current.values()), strict=True)), cloned(call.inputs)
         module = self.model.modules.get(call.method)
         run = _run_graph if module is None else partial(_run_module, module)
@@ -104,6 +108,5 @@ class Eager:
             outputs = run(program, state, inputs)
         if must_say_something and outputs and all(_is_all_nan(x) for x in outputs):
             raise ValueError("every result is NaN")
-        # Unrelated constants of two methods may have one name, so only what changed is shared.
-        kept.update({name: x for name, x in state.items() if not x.equal(current[name])})
+        kept.update({common(name): x for name, x in state.items() if not x.equal(current[name])})
         return Result(cloned(outputs), inputs)

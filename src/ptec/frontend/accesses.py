@@ -22,7 +22,7 @@ Names = frozenset[str]
 
 @dataclass
 class Accesses:
-    is_read: bool = False
+    is_read: bool = False  # As the call found it, not after overwriting it.
     writes: list[fx.Node] = field(default_factory=list)
     is_surely_written: bool = False  # Not through a view.
 
@@ -36,7 +36,9 @@ def _ignores_first(name: str) -> bool:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, root: fx.Graph) -> None:
+        self.root = root
+        self.overwritten: set[str] = set()
         self.found: dict[str, Accesses] = defaultdict(Accesses)
         self.views: dict[fx.Node, Names] = {}  # For each node, the stored tensors whose memory it may be in.
 
@@ -45,7 +47,7 @@ class _Walk:
         return Names().union(*(self.views.get(node, ()) for node in nodes))
 
     def read(self, operands: object) -> None:
-        for name in self._viewed(operands):
+        for name in self._viewed(operands) - self.overwritten:
             self.found[name].is_read = True
 
     def graph(self, module: fx.GraphModule, operands: Sequence[Names]) -> None:
@@ -74,6 +76,13 @@ class _Walk:
             is_view = parameter.alias_info and not is_write
             if not is_view and not (position == 0 and _ignores_first(op._opname)):
                 self.read(operand)
+        self._note_fill(node, op)
+
+    def _note_fill(self, node: fx.Node, op: torch._ops.OpOverload) -> None:
+        """Of a whole tensor, and outside any branch."""
+        target = node.args[0] if op._opname in ("zero_", "fill_", "copy_") else None
+        if isinstance(target, fx.Node) and target.op == "placeholder" and node.graph is self.root:
+            self.overwritten |= self._viewed(target)
 
     def _higher_order(self, node: fx.Node, module: fx.GraphModule) -> None:
         attributes = [getattr(module, str(x.target), None) for x in node.all_input_nodes if x.op == "get_attr"]
@@ -88,7 +97,7 @@ class _Walk:
 
 def accesses(program: ExportedProgram) -> dict[str, Accesses]:
     """By the tensor's name. One that is never used has an empty entry."""
-    walk, end = _Walk(), program.graph.output_node()
+    walk, end = _Walk(program.graph), program.graph.output_node()
     walk.graph(program.graph_module, [Names([spec.target] if spec.target else ()) for spec, _ in input_nodes(program)])
     walk.read(end.args)
     for spec in program.graph_signature.output_specs:

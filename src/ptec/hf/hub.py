@@ -14,6 +14,7 @@ import torch
 
 from ptec import files
 from ptec.errors import BadFileError, PtecError, PtecWarning, UnsupportedError
+from ptec.frontend.exclusive import exclusive
 from ptec.hf import fetching
 
 _VOCABULARY_FILES = (
@@ -43,7 +44,7 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def _quiet() -> Iterator[None]:
     """transformers logs tables and advice about what we check ourselves. Progress bars stay on a terminal."""
     logging = require("transformers").logging
     verbosity, hide_bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not sys.stderr.isatty()
@@ -56,6 +57,12 @@ def quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if hide_bars:
             logging.enable_progress_bar()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    with exclusive(), _quiet():
+        yield
 
 
 class Checkpoint:

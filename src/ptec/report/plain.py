@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from ptec.report.needs import memory_rows
 from ptec.pte.model import Executable
 from ptec.pte.text import count_text, printable, size_text
 from ptec.report.description import Json, Notes, describe
@@ -17,7 +18,7 @@ def text(executable: Executable, notes: Notes | None = None, *, name: str = "the
     description = describe(executable, notes, name=name)
     lines = [f"{name}: {size_text(description['size'])}", *_table(contents_rows(description))]
     for method in description["methods"]:
-        lines += ["", f"{method['name']}: {calls_text(method)}", *_table(method_rows(method))]
+        lines += ["", f"{method['name']}: {calls_text(method)}", *_table(method_rows(method) + memory_rows(method))]
         if method["fallbacks"]:
             lines += ["  outside the delegate:", *(f"  {line}" for line in _table(fallback_rows(method)))]
     for title, rows in (("Backends", backend_rows(description)), ("Kernels", kernel_rows(description))):

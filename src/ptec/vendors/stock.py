@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ptec.errors import PtecError, ShapeError, UnsupportedError
+from ptec.frontend.exclusive import exclusive
 from ptec.frontend.symbolic import range_of
 from ptec.target import RELEASES
 from ptec.vendors import tags, vulkan_partitions, vulkan_runtime
@@ -25,7 +26,8 @@ _LONGEST_CAUSE = 600
 def _step(doing: str, advice: str) -> Iterator[None]:
     require_executorch()
     try:
-        yield
+        with exclusive():
+            yield
     except PtecError:
         raise
     except Exception as error:
