@@ -3,7 +3,6 @@
 A rounding error is harmless until a cast, a comparison or the edge of a function's domain makes a step of it.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from enum import Flag, auto
 
@@ -11,7 +10,7 @@ from ptec import ops
 from ptec.dtypes import FLOATS
 from ptec.ir import Block, Function, Node, Op, Trait, Value
 from ptec.ops.elementwise import BY_NAME, COMPARISONS
-from ptec.passes.contents import AllContents, Contents
+from ptec.passes.contents import AllContents
 
 
 class Need(Flag):
@@ -37,8 +36,8 @@ _EDGES: dict[Op, tuple[int, tuple[int, ...]]] = {
 }
 
 
-def _is_special(x: Value, contents: Contents) -> bool:
-    return x.is_constant and (contents.nan or math.isinf(contents.lo) or math.isinf(contents.hi))
+def _is_special(x: Value) -> bool:
+    return x.is_constant and not x.weight.tensor().isfinite().all()
 
 
 class Needs:
@@ -109,7 +108,7 @@ class Needs:
         if node.op not in _COMPARISONS:
             return node.op in _TESTS
         x, y = node.inputs
-        return x is y or any(_is_special(operand, self.contents[operand]) for operand in node.inputs)
+        return x is y or any(map(_is_special, node.inputs))
 
     def _note_edge(self, node: Node) -> None:
         position, edges = _EDGES[node.op]

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ptec.report.needs import memory_rows
 from ptec.pte.model import Executable
 from ptec.pte.text import count_text, printable, size_text
 from ptec.report.description import Json, Notes, describe
+from ptec.report.needs import memory_rows
 
 _CHANNELS_LAST = [0, 2, 3, 1]
 _SUMMARY_ITEMS = 6

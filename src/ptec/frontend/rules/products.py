@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import torch
+
 from ptec import ops, shapes
 from ptec.dtypes import DType
 from ptec.frontend.importer import Importer
@@ -53,7 +55,7 @@ def _bias_and_alive(b: Importer, mask: Value, dtype: DType) -> Masks:
         return Masks(bias=bias, alive=b.cast(b.reduce(ops.ANY, mask, [-1]), dtype))
     mask = b.cast(mask, dtype)
     row = b.pad(mask, [(0, 1)], -math.inf) if b.function.may_be_zero(mask.shape[-1]) else mask
-    alive = b.elementwise("ne", b.reduce(ops.AMAX, row, [-1]), -math.inf)
+    alive = b.elementwise("ge", b.reduce(ops.AMAX, row, [-1]), torch.finfo(ops.to_torch(dtype)).min)
     floor = b.where(alive, b.scalar(-math.inf, dtype), 0)
     return Masks(bias=b.elementwise("maximum", mask, floor), alive=b.cast(alive, dtype))
 
