@@ -74,6 +74,8 @@ class _Perturbed(TorchFunctionMode):
             args = args[0].float(), *args[1:]
         if name in ("long", "int", "quantize_per_tensor") and not (args[0].double().abs() < 2**31).all():
             raise Unsound  # C++ leaves this cast undefined.
+        if name.startswith("conv") and not args[1].isfinite().all():
+            raise Unsound  # A kernel may skip its padding, or multiply it by the weight.
         any_zero = _is_among(name, _FORMULAS) or (_is_among(name, _SELECTIONS) and any(map(_has_negative_zero, args)))
         # PyTorch's own kernels for attention differ on NaN.
         with sdpa_kernel(SDPBackend.MATH) if "attention" in name else nullcontext():
