@@ -109,6 +109,14 @@ def test_a_token_decoded_alone_keeps_its_space(decoder, tmp_path):
     assert in_cpp(runner_tokenizer.restate(original).text, tmp_path).decode(original.token_to_id("▁the")) == " the"
 
 
+def test_a_byte_that_no_text_has_is_decoded_as_in_transformers(tmp_path):
+    original = KINDS["Llama 2"]()
+    theirs = in_cpp(runner_tokenizer.restate(original).text, tmp_path)
+    for byte in 0x41, 0xC1, 0xFF:
+        token = original.token_to_id(f"<0x{byte:02X}>")
+        assert theirs.decode(token) == original.decode([token])
+
+
 def without_merges(**options):
     return tokenizers.Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, [], **options))
 

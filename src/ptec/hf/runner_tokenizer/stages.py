@@ -16,6 +16,7 @@ _MEMBERS = {
 }
 STAGES = tuple(_MEMBERS)
 
+_NEVER_IN_UTF8 = (0xC0, 0xC1, *range(0xF5, 0x100))
 _ANY = r"[\s\S]"
 _PUNCTUATION = r"[\p{P}$+<=>^`|~]"
 # Of a regular expression, C++ keeps only the matches, whatever the behaviour. So these match every piece.
@@ -124,8 +125,10 @@ def post_processor(step: Step) -> list[Step]:
 
 def decoder(step: Step) -> list[Step]:
     match step["type"]:
-        case "ByteLevel" | "Replace" | "ByteFallback" | "Fuse":
+        case "ByteLevel" | "Replace" | "Fuse":
             return [step]
+        case "ByteFallback":  # C++ passes on any byte, and Java's runner then waits for ever for a whole character.
+            return [*(replace(f"<0x{byte:02X}>", "\ufffd") for byte in _NEVER_IN_UTF8), step]
         case "Metaspace":
             return [replace(step["replacement"], " ")]
         case "Strip":
