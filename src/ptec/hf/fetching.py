@@ -37,13 +37,12 @@ def find(model: str, name: str) -> str | None:
         path = os.path.join(model, name)
         return path if os.path.isfile(path) else None
     import huggingface_hub
+    from huggingface_hub.errors import HFValidationError
 
     try:
-        huggingface_hub.utils.validate_repo_id(model)
-    except ValueError:
-        return None
-    try:
         return str(huggingface_hub.hf_hub_download(model, name))
+    except HFValidationError:  # No model can have that name.
+        return None
     except Exception as error:  # Each of the Hub's answers, and each way not to get one, has its own class.
         was_missing = huggingface_hub.try_to_load_from_cache(model, name) is huggingface_hub._CACHED_NO_EXIST
         if was_missing or _status(error) == 404:

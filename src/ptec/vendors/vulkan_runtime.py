@@ -43,7 +43,7 @@ class Outline(NamedTuple):
 
 def outline(blob: bytes) -> Outline:
     from executorch.backends.vulkan.serialization.vulkan_graph_serialize import extract_vk_flatbuffer
-    from flatbuffers.table import Table
+    from flatbuffers.table import Table  # type: ignore[import-untyped]
 
     data = extract_vk_flatbuffer(blob)
     graph = Table(data, int.from_bytes(data[:4], "little"))
