@@ -7,6 +7,7 @@ from ptec.backends.blocks import by_blocks
 from ptec.dtypes import DType
 from ptec.ir import Node, TensorType, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import Attention
 from ptec.ops.layers import MASKED, Masks
 from ptec.passes import Rules
 from ptec.passes.selective import can_be_exact
@@ -99,13 +100,13 @@ def _heads_per_step(q: Value, k: Value) -> int:
     return max((n for n in fitting if n * _head_bytes(q, k) <= _CACHED_BYTES), default=1)
 
 
-def _by_query_blocks(b: Builder, node: Node, block: int) -> Value:
+def _by_query_blocks(b: Builder, node: Node[Attention], block: int) -> Value:
     q, k, v, *masks = node.inputs
 
     def compute(start: Dim, length: Dim) -> Value:
         queries, *own = (x if x.shape[2] == 1 else b.slice(x, 2, start, length) for x in (q, *masks))
-        causal = None if node["causal"] is None else node["causal"] + start
-        return _side_by_side(b, b.build(ops.ATTENTION, queries, k, v, *own, **node.attrs | {"causal": causal}))
+        causal = None if node.attrs.causal is None else node.attrs.causal + start
+        return _side_by_side(b, b.apply(ops.ATTENTION, node.attrs._replace(causal=causal), queries, k, v, *own))
 
     joined = by_blocks(b, TensorType(q.dtype, (q.shape[0], q.shape[2], q.shape[1] * v.shape[3])), 1, block, compute)
     return _stacked(b, joined, q.shape[1], v.shape[3])
@@ -120,26 +121,26 @@ def _require_keys(b: Builder, q: Value, k: Value) -> None:
         function.nonzero.add(count)
 
 
-def _masks(b: Builder, node: Node) -> Masks:
+def _masks(b: Builder, node: Node[Attention]) -> Masks:
     """With the future masked for these queries alone, so that a block of them needs only its own rows."""
     (q, k, *_), masks = node.inputs, Masks.of(node)
-    if node["causal"] is None:
+    if node.attrs.causal is None:
         return masks
-    rows = b.cast(b.arange(q.shape[2], node["causal"]), q.dtype)
+    rows = b.cast(b.arange(q.shape[2], node.attrs.causal), q.dtype)
     columns = b.cast(b.arange(k.shape[2]), q.dtype)
     is_future = b.clamp(b.sub(columns, b.unsqueeze(rows, 1)), 0, 1)
     return masks._replace(bias=b.with_rank(b.mul(is_future, MASKED), 4))
 
 
 @RULES.on(ops.ATTENTION)
-def expand_attention(b: Builder, node: Node) -> Value:
+def expand_attention(b: Builder, node: Node[Attention]) -> Value:
     q, k, v = node.inputs[:3]
     _require_keys(b, q, k)
     rows, head_bytes = upper(q.shape[2]), _head_bytes(q, k)
     if head_bytes > _BLOCKED_BYTES and rows >= 2 * _LEAST_QUERIES:
         blocks = min(ceil_div(head_bytes, _BLOCKED_BYTES // 2), rows // _LEAST_QUERIES)
         return _by_query_blocks(b, node, ceil_div(rows, blocks))
-    q, masks = b.mul(q, node["scale"]), _masks(b, node)
+    q, masks = b.mul(q, node.attrs.scale), _masks(b, node)
     heads = q.shape[1]
     step = _heads_per_step(q, k) if isinstance(heads, int) and heads else None
     if step == 1:
@@ -154,7 +155,7 @@ def _energy(b: Builder, x: Value) -> Value:
     return b.reduce(ops.SUM, b.reduce(ops.SUM, b.mul(x, x), [-1]), range(x.rank), keep=False)
 
 
-def fill_by_product(b: Builder, node: Node) -> Value | None:
+def fill_by_product(b: Builder, node: Node[Attention]) -> Value | None:
     """Drops filled scores by multiplying them by 0, for a backend that cannot select.
 
     That assumes finite scores. A call whose queries or keys do not show them to be so selects after all.
@@ -164,14 +165,14 @@ def fill_by_product(b: Builder, node: Node) -> Value | None:
         return None
     gated = masks._replace(keep=b.cast(masks.keep, q.dtype))
     if not can_be_exact(b.target, node, "sum.IntList_out", "lt.Tensor_out", "where.self_out"):
-        return b.attention(q, k, v, gated, node["scale"])
+        return b.attention(q, k, v, gated, node.attrs.scale)
     _require_keys(b, q, k)
-    limit = _LARGEST_SCORE / max(1, node["scale"] ** 2)
+    limit = _LARGEST_SCORE / max(1, node.attrs.scale**2)
     energy = b.elementwise("abs", b.add(_energy(b, q), _energy(b, k)))  # A product may turn NaN into -inf.
     is_finite: Any = b.item(b.elementwise("lt", energy, limit))
 
     def attend(masks: Masks) -> list[Value]:
-        return [_side_by_side(b, b.attention(q, k, v, masks, node["scale"]))]
+        return [_side_by_side(b, b.attention(q, k, v, masks, node.attrs.scale))]
 
     [joined] = b.branch(is_finite, lambda: attend(gated), lambda: attend(masks))
     return _stacked(b, joined, q.shape[1], v.shape[3])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ptec import ops
 from ptec.ir import Node, TensorType, Trait, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import Slice
 from ptec.passes import Rules
 from ptec.shapes import Dim, ceil_div, maximum, minimum, product, upper
 
@@ -31,8 +32,8 @@ def _row_operands(node: Node) -> list[Value] | None:
     varying = [x for x in node.inputs if not x.is_constant]
     if node.op is ops.LINEAR:
         return varying if varying == [node.inputs[0]] else None
-    if node.op is ops.SLICE:
-        return varying if node["axis"] == node.output.rank - 1 else None
+    if isinstance(node.attrs, Slice):
+        return varying if node.attrs.axis == node.output.rank - 1 else None
     is_plain = all(
         product(x.shape[:-1]) == 1 if x.is_constant else x.shape == node.outputs[0].shape for x in node.inputs
     )
@@ -80,9 +81,8 @@ def feed_forward_by_blocks(b: Builder, node: Node) -> Value | None:
             b.origin = part.origin
             is_layer = part.op is ops.LINEAR
             operands = [copies.get(x) or (x if is_layer else b.reshape(x, x.shape[-1:])) for x in part.inputs]
-            copies[part.output] = b.build(
-                part.op, *operands, **part.attrs | ({"axis": 1} if part.op is ops.SLICE else {})
-            )
+            attrs = part.attrs._replace(axis=1) if isinstance(part.attrs, Slice) else part.attrs
+            copies[part.output] = b.apply(part.op, attrs, *operands)
         return copies[node.output]
 
     return b.reshape(by_blocks(b, TensorType(hidden.dtype, (rows, width)), 0, block, compute), node.output.shape)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ptec import ops
 from ptec.ir import Node, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import LayerNorm
 from ptec.passes.arithmetic import uniform
 from ptec.shapes import product
 
@@ -21,14 +22,14 @@ def exact_mean(b: Builder, x: Value, axes: Sequence[int]) -> Value:
 def centred_layer_norm(b: Builder, node: Node, mean: Value) -> Value:
     """The portable kernel takes the variance in one pass, which cancels badly unless the mean is near 0."""
     x, *affine = node.inputs
-    return b.build(ops.LAYER_NORM, b.sub(x, mean), *affine, **node.attrs)
+    return b.apply(ops.LAYER_NORM, node.attrs, b.sub(x, mean), *affine)
 
 
-def spelled_out_layer_norm(b: Builder, node: Node) -> Value:
+def spelled_out_layer_norm(b: Builder, node: Node[LayerNorm]) -> Value:
     x, *affine = node.inputs
     centred = b.sub(x, exact_mean(b, x, [-1]))
     variance = b.reduce(ops.MEAN, b.mul(centred, centred), [-1])
-    normal = b.mul(centred, b.elementwise("rsqrt", b.add(variance, node["eps"])))
+    normal = b.mul(centred, b.elementwise("rsqrt", b.add(variance, node.attrs.eps)))
     if not affine:
         return normal
     scaled = b.mul(normal, affine[0])

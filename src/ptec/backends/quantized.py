@@ -6,6 +6,7 @@ from ptec import ops
 from ptec.dtypes import DType
 from ptec.ir import Function, Node, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import Along
 from ptec.ops.quantized import (
     CHOOSE_GRID,
     DECODE,
@@ -13,7 +14,10 @@ from ptec.ops.quantized import (
     ENCODE,
     QUANTIZE,
     ROUND,
+    ChooseGrid,
+    Encode,
     Grid,
+    Round,
     Scheme,
     Stored,
     split_into_blocks,
@@ -61,10 +65,10 @@ def rows_of(b: Builder, parts: Sequence[Value], index: Value | None) -> list[Val
     return [b.take(codes, 0, index), *(part if part.shape[0] == 1 else b.take(part, 0, index) for part in parameters)]
 
 
-def looked_up(take: Node) -> Stored | None:
+def looked_up(take: Node[Along]) -> Stored | None:
     """The quantized table that `take` reads rows of."""
     table = stored(take.inputs[0])
-    return table if table and take["axis"] == 0 and table.scales.shape[0] in (1, table.codes.shape[0]) else None
+    return table if table and take.attrs.axis == 0 and table.scales.shape[0] in (1, table.codes.shape[0]) else None
 
 
 def _decoded(b: Builder, weight: Stored, index: Value | None = None) -> Value:
@@ -75,7 +79,7 @@ def _decoded(b: Builder, weight: Stored, index: Value | None = None) -> Value:
 
 
 @LOOKUPS.on(ops.TAKE)
-def look_up(b: Builder, node: Node) -> Value | None:
+def look_up(b: Builder, node: Node[Along]) -> Value | None:
     table = looked_up(node)
     return table and _decoded(b, table, node.inputs[1])
 
@@ -87,8 +91,8 @@ def decode(b: Builder, node: Node) -> Value:
 
 
 @RULES.on(ENCODE)
-def encode(b: Builder, node: Node) -> Value:
-    return b.cast(_rounded(b, node.inputs[0], node.inputs[1:], node["lo"], node["hi"]), node["dtype"])
+def encode(b: Builder, node: Node[Encode]) -> Value:
+    return b.cast(_rounded(b, node.inputs[0], node.inputs[1:], node.attrs.lo, node.attrs.hi), node.attrs.dtype)
 
 
 def _chosen(b: Builder, x: Value, axes: Sequence[int], scheme: Scheme) -> list[Value]:
@@ -103,14 +107,14 @@ def _chosen(b: Builder, x: Value, axes: Sequence[int], scheme: Scheme) -> list[V
 
 
 @RULES.on(CHOOSE_GRID)
-def choose_grid(b: Builder, node: Node) -> list[Value]:
-    return _chosen(b, node.inputs[0], node["axes"], node["scheme"])
+def choose_grid(b: Builder, node: Node[ChooseGrid]) -> list[Value]:
+    return _chosen(b, node.inputs[0], node.attrs.axes, node.attrs.scheme)
 
 
 @RULES.on(ROUND)
-def round_to_grid(b: Builder, node: Node) -> Value:
-    [x], scheme = node.inputs, node["scheme"]
-    parameters = _chosen(b, x, range(x.rank) if node["whole"] else [-1], scheme)
+def round_to_grid(b: Builder, node: Node[Round]) -> Value:
+    [x], scheme = node.inputs, node.attrs.scheme
+    parameters = _chosen(b, x, range(x.rank) if node.attrs.whole else [-1], scheme)
     return _scaled(b, _rounded(b, x, parameters, scheme.lo, scheme.hi), parameters)
 
 

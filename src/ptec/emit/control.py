@@ -7,6 +7,7 @@ from ptec import ops
 from ptec.emit.delegates import DelegateAssembler
 from ptec.emit.storage import Slot
 from ptec.ir import Block, Node, Value
+from ptec.ops.attributes import Bind, Guard, If, Loop
 from ptec.pte import model
 from ptec.shapes import lower, upper
 
@@ -31,8 +32,8 @@ class BlockAssembler(DelegateAssembler):
         for target, value in moves:
             self.copy(self.slot(value), target)
 
-    def emit_guard(self, node: Node) -> None:
-        self.guard(node["condition"], node["message"])
+    def emit_guard(self, node: Node[Guard]) -> None:
+        self.guard(node.attrs.condition, node.attrs.message)
 
     def emit_item(self, node: Node) -> None:
         [symbol] = node.binds
@@ -41,8 +42,8 @@ class BlockAssembler(DelegateAssembler):
         if symbol.kind is int:
             self.guard_range(self.computed[symbol], symbol.lo, symbol.hi, "a value that depends on data")
 
-    def emit_bind(self, node: Node) -> None:
-        [symbol], value = node.binds, node["value"]
+    def emit_bind(self, node: Node[Bind]) -> None:
+        [symbol], value = node.binds, node.attrs.value
         self.computed[symbol] = self.scalar(value)
         lo = symbol.lo if symbol.lo > lower(value) else -math.inf
         hi = symbol.hi if symbol.hi < upper(value) else math.inf
@@ -55,8 +56,8 @@ class BlockAssembler(DelegateAssembler):
             self.assign(targets, region.results)
         self.slots |= slots  # An outer value that was set aside here is still where it was for other code.
 
-    def emit_if(self, node: Node) -> None:
-        condition = self.scalar(node["condition"])
+    def emit_if(self, node: Node[If]) -> None:
+        condition = self.scalar(node.attrs.condition)
         targets = [self.allocate(value.type) for value in node.outputs]
         with self.unless_false(condition):
             self._emit_region(node.regions[0], targets)
@@ -75,9 +76,9 @@ class BlockAssembler(DelegateAssembler):
             slot.buffer.last_use = -1
             self.hold(value, slot)
 
-    def emit_loop(self, node: Node) -> None:
+    def emit_loop(self, node: Node[Loop]) -> None:
         [body], [index] = node.regions, node.binds
-        count, carried = self.scalar(node["count"]), self._carried(node)
+        count, carried = self.scalar(node.attrs.turns), self._carried(node)
         counter = self.value(0)
         self.append(model.MoveCall(self.literal(0), counter))
         with self.repeating(), self.scope():

@@ -7,7 +7,7 @@ from ptec import ops
 from ptec.emit.storage import Home, Slot
 from ptec.emit.tensors import TensorAssembler
 from ptec.ir import DimOrder, Node, TensorType, Value
-from ptec.ops.calls import fill_operands
+from ptec.ops.calls import DelegateCall, fill_operands
 from ptec.pte import model
 from ptec.shapes import Expr, Scalar, kind_of, less
 
@@ -28,25 +28,25 @@ class DelegateAssembler(TensorAssembler):
             self.computed[result] = index
         return index
 
-    def _call(self, node: Node, outs: Sequence[Slot]) -> None:
-        operands = list(map(self.ordered, node.inputs, node.attrs.get("input_orders", repeat(None))))
-        arguments = fill_operands(node["arguments"], operands)
+    def _call(self, node: Node[DelegateCall], outs: Sequence[Slot]) -> None:
+        operands = list(map(self.ordered, node.inputs, node.attrs.input_orders or repeat(None)))
+        arguments = fill_operands(node.attrs.arguments, operands)
         scalars = {at: self.argument(x, "Scalar") for at, x in enumerate(arguments) if not isinstance(x, Slot)}
-        results = fill_operands(node["results"], outs) if "results" in node.attrs else outs
+        results = outs if node.attrs.results is None else fill_operands(node.attrs.results, outs)
         inputs = [scalars[at] if at in scalars else self.touch(x) for at, x in enumerate(arguments)]
         outputs = [self.touch(x) if isinstance(x, Slot) else self._scalar_result(x, node) for x in results]
-        self.named_data |= node["payload"].named_data
-        self.method.delegates.append(node["payload"].delegate)
+        self.named_data |= node.attrs.payload.named_data
+        self.method.delegates.append(node.attrs.payload.delegate)
         self.append(model.DelegateCall(len(self.method.delegates) - 1, (*inputs, *outputs)))
 
-    def emit_delegate(self, node: Node) -> None:
-        outs = list(map(self.ordered, node.outputs, node.attrs.get("output_orders", repeat(None)), repeat(Home.ARENA)))
-        for out, origin in zip(outs, node.attrs.get("origins", ()), strict=False):
+    def emit_delegate(self, node: Node[DelegateCall]) -> None:
+        outs = list(map(self.ordered, node.outputs, node.attrs.output_orders or repeat(None), repeat(Home.ARENA)))
+        for out, origin in zip(outs, node.attrs.origins, strict=False):
             out.buffer.origin = origin
-        if "unless_zero" in node.attrs:
+        if node.attrs.unless_zero is not None:
             for value, out in zip(node.outputs, outs, strict=True):
                 self.resize(out, value.type)
-            with self.unless_false(self.scalar(less(0, node["unless_zero"]))), self.scope():
+            with self.unless_false(self.scalar(less(0, node.attrs.unless_zero))), self.scope():
                 self._call(node, outs)
         else:
             self._call(node, outs)

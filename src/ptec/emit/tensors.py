@@ -9,14 +9,15 @@ from ptec.emit.options import EmitOptions
 from ptec.emit.scalars import ScalarAssembler
 from ptec.emit.storage import Buffer, Home, Slot
 from ptec.ir import Function, Node, TensorType, Value
-from ptec.ops.calls import fill_operands
+from ptec.ops.attributes import Along, Slice
+from ptec.ops.calls import KernelCall, fill_operands
 from ptec.shapes import Expr, lower
 from ptec.target import Target
 
 
 def overwritable(node: Node) -> Sequence[Value]:
     """The operands whose memory the node's first result could take."""
-    kernel = node.attrs.get("kernel")
+    kernel = node.attrs.kernel if isinstance(node.attrs, KernelCall) else None
     if node.op is ops.PUT or (kernel and kernel.updates_self):
         return node.inputs[:1]
     return [x for x in node.inputs if x.type == node.outputs[0].type] if kernel and kernel.in_place else []
@@ -47,7 +48,8 @@ class TensorAssembler(ScalarAssembler):
         if buffer.home is not Home.ARENA and buffer not in self.updating.get(node, ()):
             return False
         others = [x for x in node.inputs if self.slot(x).buffer is buffer]
-        is_alone = len(others) == 1 or (set(others) == {value} and "kernel" in node.attrs and node["kernel"].in_place)
+        is_in_place = isinstance(node.attrs, KernelCall) and node.attrs.kernel.in_place
+        is_alone = len(others) == 1 or (is_in_place and set(others) == {value})
         return is_alone and buffer.last_use <= self.liveness.position[node]
 
     def copy(self, source: Slot, destination: Slot) -> Slot:
@@ -69,12 +71,12 @@ class TensorAssembler(ScalarAssembler):
                 if isinstance(dim, Expr) and dim in node.binds:
                     self.computed[dim] = self.size(self.slots[value], axis)
 
-    def emit_kernel(self, node: Node) -> None:
-        arguments = fill_operands(node["arguments"], list(map(self.slot, node.inputs)))
+    def emit_kernel(self, node: Node[KernelCall]) -> None:
+        arguments = fill_operands(node.attrs.arguments, list(map(self.slot, node.inputs)))
         reused = next((self.slot(x) for x in overwritable(node) if self.may_overwrite(node, x)), None)
         outs = [reused if reused and not at else self.allocate(x.type) for at, x in enumerate(node.outputs)]
         if any(0 not in x.shape for x in node.outputs) or node.binds:
-            self.call(node["kernel"], arguments, outs)
+            self.call(node.attrs.kernel, arguments, outs)
         for value, out in zip(node.outputs, outs, strict=True):
             self.hold(value, self.resize(out, value.type) if 0 in value.shape else out)
         self.bind_sizes(node)
@@ -103,14 +105,16 @@ class TensorAssembler(ScalarAssembler):
     def emit_reshape(self, node: Node) -> None:
         self.hold(node.output, self.view(self.slot(node.inputs[0]), node.output.type))
 
-    def emit_slice(self, node: Node) -> None:
+    def emit_slice(self, node: Node[Slice]) -> None:
         source, type, offset = self.slot(node.inputs[0]), node.output.type, slice_offset(node)
         if offset is not None and (slot := self._alias(source, type, offset)):
             self.resize(slot, type)
         else:
             slot = self.allocate(type)
-            end = node["start"] + node["length"] * node["step"]
-            self.call("aten::slice_copy.Tensor_out", [source, node["axis"], node["start"], end, node["step"]], [slot])
+            end = node.attrs.start + node.attrs.length * node.attrs.step
+            self.call(
+                "aten::slice_copy.Tensor_out", [source, node.attrs.axis, node.attrs.start, end, node.attrs.step], [slot]
+            )
         self.hold(node.output, slot)
 
     def _can_be_gathered(self, node: Node, offsets: list[int]) -> bool:
@@ -124,7 +128,7 @@ class TensorAssembler(ScalarAssembler):
             for x, buffer, offset in zip(node.inputs, buffers, offsets, strict=True)
         )
 
-    def emit_concat(self, node: Node) -> None:
+    def emit_concat(self, node: Node[Along]) -> None:
         type, offsets = node.output.type, concat_offsets(node)
         slot = self.allocate(type)
         if offsets and self._can_be_gathered(node, offsets):
@@ -134,13 +138,13 @@ class TensorAssembler(ScalarAssembler):
         elif 0 in type.shape:
             self.resize(slot, type)
         else:
-            self.call("aten::cat.out", [list(map(self.slot, node.inputs)), node["axis"]], [slot])
+            self.call("aten::cat.out", [list(map(self.slot, node.inputs)), node.attrs.axis], [slot])
             if lower(node.output.numel) == 0:  # The kernel gets the shape of an empty result wrong.
                 self.resize(slot, type)
         self.hold(node.output, slot)
 
-    def emit_put(self, node: Node) -> None:
+    def emit_put(self, node: Node[Along]) -> None:
         x, index, update = node.inputs
         slot = self.slot(x) if self.may_overwrite(node, x) else self.duplicate(x)
-        self.call("aten::index_put_", [slot, [None] * node["axis"] + [self.slot(index)], self.slot(update), False])
+        self.call("aten::index_put_", [slot, [None] * node.attrs.axis + [self.slot(index)], self.slot(update), False])
         self.hold(node.output, slot)

@@ -9,7 +9,7 @@ import torch
 from ptec import ops
 from ptec.dtypes import COMPLEXES, DType
 from ptec.errors import UnsupportedError
-from ptec.ir import Op, TensorType, Trait, Value
+from ptec.ir import NoAttributes, Op, TensorType, Trait, Value
 from ptec.ops import Builder
 from ptec.ops.elementwise import BY_NAME
 from ptec.shapes import Condition, Dim
@@ -19,7 +19,9 @@ _PART = {DType.complex32: DType.float16, DType.complex64: DType.float32, DType.c
 _WHOLE = {part: whole for whole, part in _PART.items()}
 
 # Whatever reads a pair looks through it to its operands, which leaves it unused.
-_PAIR = Op("pair", lambda real, _: TensorType(_WHOLE[real.dtype], real.shape), torch.complex, Trait.ELEMENTWISE)
+_PAIR = Op(
+    "pair", NoAttributes, lambda real, _: TensorType(_WHOLE[real.dtype], real.shape), torch.complex, Trait.ELEMENTWISE
+)
 
 _ON_EACH_PART = (
     *(ops.RESHAPE, ops.EXPAND, ops.PERMUTE, ops.SLICE, ops.WRITE_SLICE, ops.CONCAT, ops.TAKE, ops.PUT, ops.WHERE),

@@ -22,7 +22,7 @@ from ptec.frontend.state import SharedState
 from ptec.frontend.subclasses import unwrapped
 from ptec.frontend.symbolic import SYMBOLIC, Symbols
 from ptec.frontend.walker import Walker, inline
-from ptec.ir import Function, Input, Output, State, TensorType, Value
+from ptec.ir import Function, Input, Output, State, TensorType, Value, Yield
 from ptec.ops import Weight, inverse
 from ptec.ops.refusals import Refusals
 from ptec.target import Target
@@ -157,7 +157,7 @@ class _ProgramImport:
                 function.updates[value if value in function.states else self._state(name, value)] = len(results)
                 results.append(self.b.as_real(variable.read()))
         function.body.end.set_inputs(results)
-        function.body.end.attrs["scalars"] = tuple(output.literal for output in function.outputs)
+        function.body.end.attrs = Yield(tuple(output.literal for output in function.outputs))
 
     def _refuse_overlap(self, place: Place, name: str) -> None:
         for (other_name, _), (other, *_) in self.stored.items():

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from ptec.ops.attributes import Shaped
+from ptec.ops.attributes import Permute
+from ptec.ops.attributes import Slice
+from ptec.ir import Attributes
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,21 +25,21 @@ class _Move(NamedTuple):
     """A reshape, a permutation or a slice, which can be undone. `before` is the shape that it starts from."""
 
     op: Op
-    attrs: dict[str, Any]
+    attrs: Attributes
     before: Shape
 
 
 def _merged(first: _Move, second: _Move) -> tuple[_Move, ...]:
     """The two as fewer moves, if they are of one kind."""
-    if first.op is second.op is ops.RESHAPE:
-        return () if second.attrs["shape"] == first.before else (first._replace(attrs=second.attrs),)
-    if first.op is second.op is ops.PERMUTE:
-        order = tuple(first.attrs["order"][axis] for axis in second.attrs["order"])
-        return () if list(order) == sorted(order) else (first._replace(attrs={"order": order}),)
-    if first.op is second.op is ops.SLICE and first.attrs["axis"] == second.attrs["axis"]:
-        start = first.attrs["start"] + first.attrs["step"] * second.attrs["start"]
-        step = first.attrs["step"] * second.attrs["step"]
-        return (first._replace(attrs=second.attrs | {"start": start, "step": step}),)
+    match first.attrs, second.attrs:
+        case Shaped(), Shaped(shape):
+            return () if shape == first.before else (first._replace(attrs=second.attrs),)
+        case Permute(earlier), Permute(later):
+            order = tuple(earlier[axis] for axis in later)
+            return () if list(order) == sorted(order) else (first._replace(attrs=Permute(order)),)
+        case Slice() as outer, Slice() as inner if outer.axis == inner.axis:
+            window = inner._replace(start=outer.start + outer.step * inner.start, step=outer.step * inner.step)
+            return (first._replace(attrs=window),)
     return first, second
 
 
@@ -76,7 +80,7 @@ class Route:
 
     def picked(self, b: Builder, base: Value) -> Value:
         for step in self.steps:
-            base = b.build(step.op, base, **step.attrs) if isinstance(step, _Move) else step(base)
+            base = b.apply(step.op, step.attrs, base) if isinstance(step, _Move) else step(base)
         return base
 
     def replaced(self, b: Builder, base: Value, update: Value) -> Value:
@@ -95,7 +99,7 @@ def _undone(b: Builder, base: Value, moves: list[_Move], update: Value) -> Value
     if not moves:
         return update
     (op, attrs, _), *rest = moves
-    inner = _undone(b, b.build(op, base, **attrs), rest, update)
-    if op is ops.SLICE:
-        return b.write_slice(base, inner, attrs["axis"], attrs["start"], attrs["step"])
-    return b.permute(inner, inverse(attrs["order"])) if op is ops.PERMUTE else b.respell(inner, base.shape)
+    inner = _undone(b, b.apply(op, attrs, base), rest, update)
+    if isinstance(attrs, Slice):
+        return b.write_slice(base, inner, attrs.axis, attrs.start, attrs.step)
+    return b.permute(inner, inverse(attrs.order)) if isinstance(attrs, Permute) else b.respell(inner, base.shape)

@@ -7,10 +7,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol
+
+from typing_extensions import TypeVar
 
 from ptec.dtypes import DType
-from ptec.pte.notes import Origin
+from ptec.pte.notes import Fallback, Origin
 from ptec.shapes import Dim, Expr, Scalar, Shape, lower, product, symbols_in, upper
 
 # The axes of a tensor of the runtime, as they lie in memory from the outermost. None is row-major.
@@ -48,14 +50,32 @@ class Trait(Flag):
     QUANTIZED = auto()  # It makes or reads codes.
 
 
+class Attributes(Protocol):
+    """A named tuple of hashable values. Each operation declares its own."""
+
+    def __iter__(self) -> Iterator[object]: ...
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+class NoAttributes(NamedTuple):
+    pass
+
+
+Attrs_co = TypeVar("Attrs_co", bound=Attributes, default=Attributes, covariant=True)
+Attrs = TypeVar("Attrs", bound=Attributes)
+
+
 @dataclass(frozen=True, eq=False)
-class Op:
-    """An operation. Both functions take a node's operands, then its attributes by keyword."""
+class Op(Generic[Attrs_co]):
+    """An operation. `infer` and `evaluate` take a node's operands, then its attributes by keyword."""
 
     name: str
+    attributes: Callable[..., Attrs_co]
     infer: Callable[..., Any] | None = None  # From Values to a TensorType, or a list of them.
     evaluate: Callable[..., Any] | None = None  # From torch tensors to a tensor, or a sequence of them.
     traits: Trait = Trait.NONE
+    fault: Callable[[Any], str | None] | None = None  # For the verifier: what is wrong with a node, if anything.
 
     def __repr__(self) -> str:
         return self.name
@@ -100,9 +120,9 @@ class Value:
     def op(self) -> Op | None:
         return self.node.op if self.node else None
 
-    def made_by(self, *ops: Op) -> Node | None:
+    def made_by(self, *ops: Op[Attrs]) -> Node[Attrs] | None:
         """The producer, if it is one of `ops`."""
-        return self.node if self.node and self.node.op in ops else None
+        return self.node.matching(*ops) if self.node else None
 
     @property
     def only_user(self) -> Node | None:
@@ -113,8 +133,8 @@ class Value:
             user.set_inputs([other if value is self else value for value in user.inputs])
 
 
-class Node:
-    """One use of an operation. Attributes are hashable, and hold sizes and other scalars as expressions.
+class Node(Generic[Attrs_co]):
+    """One use of an operation.
 
     `binds` lists the symbols that get their value here; for a loop, they hold inside its body only.
     """
@@ -123,25 +143,27 @@ class Node:
 
     def __init__(
         self,
-        op: Op,
-        inputs: Sequence[Value] = (),
-        types: Iterable[TensorType] = (),
-        attrs: dict[str, Any] | None = None,
+        op: Op[Attrs_co],
+        inputs: Sequence[Value],
+        types: Iterable[TensorType],
+        attrs: Attrs_co,
         origin: Origin | None = None,
     ) -> None:
         self.op = op
-        self.attrs = attrs or {}
+        self.attrs = attrs
         self.origin = origin or Origin()
         self.outputs = tuple(Value(type, self) for type in types)
         self.regions: tuple[Block, ...] = ()
         self.binds: tuple[Expr, ...] = ()
         self.block: Block | None = None
-        self.previous = self.next = self
+        self.previous: Node = self
+        self.next: Node = self
         self.inputs: tuple[Value, ...] = ()
         self.set_inputs(inputs)
 
-    def __getitem__(self, attribute: str) -> Any:
-        return self.attrs[attribute]
+    def matching(self, *ops: Op[Attrs]) -> Node[Attrs] | None:
+        """This node with the type of its attributes known, if it is one of `ops`."""
+        return self if self.op in ops else None  # type: ignore[return-value]
 
     @property
     def output(self) -> Value:
@@ -195,11 +217,15 @@ class Node:
     def mentions(self) -> frozenset[Expr]:
         """The symbols whose values it needs from elsewhere."""
         nodes = list(self.nested())
-        used = symbols_in((*node.attrs.values(), *(value.shape for value in node.outputs)) for node in nodes)
+        used = symbols_in((*node.attrs, *(value.shape for value in node.outputs)) for node in nodes)
         return used.difference(*(node.binds for node in nodes))
 
 
-YIELD = Op("yield", traits=Trait.EFFECT)
+class Yield(NamedTuple):
+    scalars: tuple[Scalar | str | None, ...] = ()  # Those among a method's outputs, whose symbols must stay bound.
+
+
+YIELD = Op("yield", Yield, traits=Trait.EFFECT)
 
 
 class Block:
@@ -207,7 +233,7 @@ class Block:
 
     def __init__(self, parameters: Iterable[TensorType] = ()) -> None:
         self.parameters = [Value(type) for type in parameters]
-        self.end = Node(YIELD)
+        self.end: Node = Node(YIELD, (), (), Yield())
         self.end.block = self
 
     def __iter__(self) -> Iterator[Node]:
@@ -281,6 +307,7 @@ class Function:
     output_tree: str = ""
     nonzero: set[Dim] = field(default_factory=set)  # Sizes whose range has 0, but which a guard keeps from it.
     symbol_count: int = 0
+    fallbacks: list[Fallback] = field(default_factory=list)  # What the backend left outside its delegates, and why.
 
     def may_be_zero(self, size: Dim) -> bool:
         return lower(size) <= 0 and size not in self.nonzero

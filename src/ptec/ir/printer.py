@@ -17,7 +17,7 @@ class _Printer:
 
     def node(self, node: Node, indent: str) -> Iterator[str]:
         results = ", ".join(self.declare(node.outputs) + [str(symbol) for symbol in node.binds])
-        attrs = [f"{name}={value}" for name, value in node.attrs.items() if name != "origins"]
+        attrs = [f"{name}={value}" for name, value in node.attrs._asdict().items() if name != "origins" and value != ()]
         arguments = self.refer(node.inputs) + attrs
         yield f"{indent}{results}{' = ' if results else ''}{node.op}({', '.join(arguments)})"
         for region in node.regions:

@@ -20,13 +20,16 @@ def _fault(node: Node, block: Block, values: set[Value], symbols: set[Expr]) -> 
         return "has a stale user"
     if unbound := node.mentions() - symbols:
         return f"uses the unbound symbols {sorted(map(str, unbound))}"
-    if node.op.infer:
-        types = node.op.infer(*node.inputs, **node.attrs)
-        for expected, value in zip([types] if isinstance(types, TensorType) else types, node.outputs, strict=True):
-            if expected.dtype != value.dtype or len(expected.shape) != value.rank:
-                return f"gives {expected}, not {value.type}"
-            if expected.is_static and value.type.is_static and not same_shape(expected.shape, value.shape):
-                return f"gives {expected}, not {value.type}"
+    return _type_fault(node) or (node.op.fault(node) if node.op.fault else None)
+
+
+def _type_fault(node: Node) -> str | None:
+    if not node.op.infer:
+        return None
+    types = node.op.infer(*node.inputs, **node.attrs._asdict())
+    for expected, value in zip([types] if isinstance(types, TensorType) else types, node.outputs, strict=True):
+        if expected.dtype != value.dtype or not same_shape(expected.shape, value.shape):
+            return f"gives {expected}, not {value.type}"
     return None
 
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ptec.dtypes import DType
-from ptec.ir import Op, Trait, Value
+from ptec.ir import DimOrder, Node, Op, Trait, Value
 from ptec.ops.weight import to_torch
 from ptec.pte.model import Data, Delegate
+from ptec.pte.notes import Origin
+from ptec.shapes import Dim
 from ptec.target import Kernel
 
 
@@ -32,6 +34,24 @@ class Payload:
 
     def __repr__(self) -> str:
         return self.delegate.backend
+
+
+class KernelCall(NamedTuple):
+    kernel: Kernel
+    arguments: tuple[Any, ...]
+
+
+class DelegateCall(NamedTuple):
+    """The arguments and then the results are passed to the delegate."""
+
+    payload: Payload
+    arguments: tuple[Any, ...]
+    origins: tuple[Origin, ...] = ()  # Where in the model each result comes from.
+    unless_zero: Dim | None = None  # If this is 0, all results are empty and the delegate is not called.
+    # Another vendor's may have scalars among the Operands that stand for its outputs, and tensors in other layouts.
+    results: tuple[Any, ...] | None = None
+    input_orders: tuple[DimOrder, ...] = ()
+    output_orders: tuple[DimOrder, ...] = ()
 
 
 def take_operands(arguments: Any, operands: list[Value]) -> Any:
@@ -66,12 +86,20 @@ def _run_kernel(*operands: torch.Tensor, kernel: Kernel, arguments: tuple[Any, .
     return operator(*positional, **by_name)
 
 
+def _kernel_fault(node: Node[KernelCall]) -> str | None:
+    kernel, arguments = node.attrs
+    if len(arguments) != len(kernel.parameters):
+        return f"gives {kernel} {len(arguments)} arguments, not {len(kernel.parameters)}"
+    for parameter, argument in zip(kernel.parameters, arguments, strict=True):
+        if isinstance(argument, Operand) != (parameter.type.rstrip("?") == "Tensor") and argument is not None:
+            return f"gives {kernel} {argument} for its {parameter.type} `{parameter.name}`"
+    values = fill_operands(arguments, node.inputs)
+    by_name = {parameter.name: value for parameter, value in zip(kernel.parameters, values, strict=True)}
+    return kernel.refusal(by_name, [value.type for value in node.outputs])
+
+
 # A kernel binds the sizes of its results that depend on data.
-KERNEL = Op("kernel", evaluate=_run_kernel)
+KERNEL = Op("kernel", KernelCall, evaluate=_run_kernel, fault=_kernel_fault)
 # One that cannot be run at compile time: it is random, or PyTorch has no such operator.
-OPAQUE_KERNEL = Op("opaque_kernel", traits=Trait.UNIQUE)
-# `arguments` and then the results are passed to the delegate. Another vendor's also has `results`, in which scalars
-# lie among the Operands that stand for its outputs, and a DimOrder for each tensor: `input_orders`, `output_orders`.
-# If the attribute `unless_zero` is 0, all results are empty and the delegate is not called.
-# `origins` says where in the model each result comes from.
-DELEGATE = Op("delegate", traits=Trait.UNIQUE)
+OPAQUE_KERNEL = Op("opaque_kernel", KernelCall, traits=Trait.UNIQUE, fault=_kernel_fault)
+DELEGATE = Op("delegate", DelegateCall, traits=Trait.UNIQUE)

@@ -7,7 +7,9 @@ import torch
 from torch.nn import functional
 
 from ptec.dtypes import DType
-from ptec.ir import Op, TensorType, Trait, Value
+from ptec.ir import NoAttributes, Op, TensorType, Trait, Value
+from ptec.ir.graph import Attrs
+from ptec.ops.attributes import Cast, Clamp, Elu, Gelu, LeakyRelu
 from ptec.ops.weight import to_torch
 from ptec.shapes import Dim, Shape
 
@@ -25,12 +27,14 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def _define(name: str, evaluate: Callable[..., Any] | None = None, result: DType | None = None) -> Op:
+def _define(
+    name: str, attributes: Callable[..., Attrs], evaluate: Callable[..., Any], result: DType | None = None
+) -> Op[Attrs]:
     def infer(*xs: Value, **attrs: Any) -> TensorType:
         return TensorType(result or attrs.get("dtype", xs[-1].dtype), broadcast_shape(*(x.shape for x in xs)))
 
-    BY_NAME[name] = Op(name, infer, evaluate or getattr(torch, name), Trait.ELEMENTWISE)
-    return BY_NAME[name]
+    BY_NAME[name] = op = Op(name, attributes, infer, evaluate, Trait.ELEMENTWISE)
+    return op
 
 
 FLOAT_UNARY = (
@@ -45,18 +49,17 @@ BINARY = (
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 for _name in UNARY + BINARY:
-    _define(_name)
+    _define(_name, NoAttributes, getattr(torch, _name))
 for _name in (*COMPARISONS, "isnan", "isinf", "logical_not"):
-    _define(_name, result=DType.bool)
+    _define(_name, NoAttributes, getattr(torch, _name), DType.bool)
 
 ADD, SUB, MUL, DIV = (BY_NAME[name] for name in ("add", "sub", "mul", "div"))
 AND, OR, NOT = (BY_NAME[name] for name in ("bitwise_and", "bitwise_or", "logical_not"))
-WHERE = _define("where")
-# An implicit cast only rounds a result that was computed in a wider type, and so may be skipped.
-CAST = _define("cast", lambda x, *, dtype, implicit: x.to(to_torch(dtype)))
-CLAMP = _define("clamp", lambda x, *, lo, hi: x.clamp(lo, hi))  # Either bound may be None.
-GELU = _define("gelu", functional.gelu)
-SILU = _define("silu", functional.silu)
-HARDSWISH = _define("hardswish", functional.hardswish)
-LEAKY_RELU = _define("leaky_relu", lambda x, *, slope: functional.leaky_relu(x, slope))
-ELU = _define("elu", functional.elu)
+WHERE = _define("where", NoAttributes, torch.where)
+CAST = _define("cast", Cast, lambda x, *, dtype, implicit: x.to(to_torch(dtype)))
+CLAMP = _define("clamp", Clamp, lambda x, *, lo, hi: x.clamp(lo, hi))
+GELU = _define("gelu", Gelu, functional.gelu)
+SILU = _define("silu", NoAttributes, functional.silu)
+HARDSWISH = _define("hardswish", NoAttributes, functional.hardswish)
+LEAKY_RELU = _define("leaky_relu", LeakyRelu, lambda x, *, slope: functional.leaky_relu(x, slope))
+ELU = _define("elu", Elu, functional.elu)

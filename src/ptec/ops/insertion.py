@@ -9,6 +9,7 @@ import torch
 from ptec.dtypes import DType
 from ptec.errors import ShapeError, UnsupportedError
 from ptec.ir import Block, Function, Node, Op, TensorType, Trait, Value
+from ptec.ir.graph import Attrs
 from ptec.ops import calls, control, movement
 from ptec.ops.weight import Weight, to_torch
 from ptec.pte.notes import Origin
@@ -40,8 +41,10 @@ class Inserter:
         self.anchor = function.body.end
         self.origin = Origin()
 
-    def insert(self, op: Op, inputs: Sequence[Value] = (), types: Sequence[TensorType] = (), **attrs: Any) -> Node:
-        node = Node(op, inputs, types, attrs, self.origin)
+    def insert(
+        self, op: Op[Attrs], inputs: Sequence[Value] = (), types: Sequence[TensorType] = (), **attrs: Any
+    ) -> Node[Attrs]:
+        node = Node(op, inputs, types, op.attributes(**attrs), self.origin)
         node.move_before(self.anchor)
         return node
 
@@ -50,6 +53,13 @@ class Inserter:
         assert op.infer
         types = [op.infer(*inputs, **attrs)]
         return (self.fold(op, inputs, types, attrs) or self.insert(op, inputs, types, **attrs).outputs)[0]
+
+    def apply(self, op: Op[Attrs], attrs: Attrs, *inputs: Value) -> Value:
+        return self.build(op, *inputs, **attrs._asdict())
+
+    def copy(self, node: Node, *inputs: Value) -> Value:
+        """The result of the same operation on other operands."""
+        return self.apply(node.op, node.attrs, *inputs)
 
     def fold(self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType], attrs: dict[str, Any]) -> list[Value]:
         """The results as constants, or nothing if they are not constant or would bloat the file."""
@@ -164,7 +174,7 @@ class Inserter:
         index = self.new_symbol("i", 0, upper(count) - 1)
         types = [value.type for value in carried]
         block = self.region(types, lambda *values: body(index, *values))
-        node = self.insert(control.LOOP, carried, types, count=count)
+        node = self.insert(control.LOOP, carried, types, turns=count)
         node.regions, node.binds = (block,), (index,)
         return node.outputs
 

@@ -6,31 +6,31 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from ptec.ir import Node, Op, TensorType, Value
+from ptec.ir import NoAttributes, Node, Op, TensorType, Value
+from ptec.ops.attributes import Along, Attention, Conv, Image, LayerNorm, Matmul, Pairs, Pool, Reduce, Resize
 from ptec.ops.elementwise import broadcast_shape
 from ptec.ops.movement import last_axis_first, same_type
 from ptec.shapes import Dim, Shape
-
-Pairs = tuple[tuple[int, int], ...]
 
 # Added to a score, this leaves it no weight. It is finite, so that a row of nothing else gives no NaN.
 MASKED = -1e30
 
 
-def _reduction(name: str) -> Op:
+def _reduction(name: str) -> Op[Reduce]:
     """Reduces one or more axes, which stay with size 1. The element type stays too."""
 
     def infer(x: Value, *, axes: tuple[int, ...]) -> TensorType:
         return TensorType(x.dtype, tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape)))
 
-    return Op(name, infer, lambda x, *, axes: getattr(torch, name)(x, axes, keepdim=True).to(x.dtype))
+    return Op(name, Reduce, infer, lambda x, *, axes: getattr(torch, name)(x, axes, keepdim=True).to(x.dtype))
 
 
 SUM, MEAN, AMAX, AMIN, ANY = REDUCTIONS = tuple(map(_reduction, ("sum", "mean", "amax", "amin", "any")))
-SOFTMAX = Op("softmax", same_type, lambda x, *, axis: x.softmax(axis))
+SOFTMAX = Op("softmax", Along, same_type, lambda x, *, axis: x.softmax(axis))
 # Over the last axis, with a scale and a shift.
 LAYER_NORM = Op(
     "layer_norm",
+    LayerNorm,
     same_type,
     lambda x, scale=None, shift=None, *, eps: torch.layer_norm(x, x.shape[-1:], scale, shift, eps),
 )
@@ -42,8 +42,13 @@ def _matmul_type(a: Value, b: Value, *, transpose_b: bool) -> TensorType:
 
 
 # Both operands have the same rank, of at least 3.
-MATMUL = Op("matmul", _matmul_type, lambda a, b, *, transpose_b: a @ (b.mT if transpose_b else b))
-LINEAR = Op("linear", lambda x, weight, *_: TensorType(x.dtype, (*x.shape[:-1], weight.shape[0])), functional.linear)
+MATMUL = Op("matmul", Matmul, _matmul_type, lambda a, b, *, transpose_b: a @ (b.mT if transpose_b else b))
+LINEAR = Op(
+    "linear",
+    NoAttributes,
+    lambda x, weight, *_: TensorType(x.dtype, (*x.shape[:-1], weight.shape[0])),
+    functional.linear,
+)
 
 
 class Masks(NamedTuple):
@@ -54,8 +59,8 @@ class Masks(NamedTuple):
     alive: Value | None = None  # Multiplies the result: 0 for a row that has no key.
 
     @classmethod
-    def of(cls, attention: Node) -> "Masks":
-        return cls(**dict(zip(attention["masks"], attention.inputs[3:], strict=True)))
+    def of(cls, attention: Node[Attention]) -> "Masks":
+        return cls(**dict(zip(attention.attrs.masks, attention.inputs[3:], strict=True)))
 
     @property
     def given(self) -> dict[str, Value]:
@@ -78,8 +83,9 @@ def _attend(*operands: torch.Tensor, scale: float, masks: tuple[str, ...], causa
 
 
 # softmax(q @ k.T * scale) @ v, on [batch, heads, rows, width]. Consecutive heads of q share one of k and v.
-# `masks` names the further operands. If `causal` is not None, query i sees the keys up to i + causal.
-ATTENTION = Op("attention", lambda q, k, v, *_, **__: TensorType(q.dtype, (*q.shape[:3], v.shape[3])), _attend)
+ATTENTION = Op(
+    "attention", Attention, lambda q, k, v, *_, **__: TensorType(q.dtype, (*q.shape[:3], v.shape[3])), _attend
+)
 
 
 def to_channels_last(rank: int) -> tuple[int, ...]:
@@ -103,22 +109,23 @@ def _image_type(x: Value, channels: Dim, sizes: list[Dim], channels_last: bool) 
     return TensorType(x.dtype, (x.shape[0], *sizes, channels) if channels_last else (x.shape[0], channels, *sizes))
 
 
-def _conv_type(x: Value, weight: Value, *_: Value, groups: int, channels_last: bool, **attrs: Any) -> TensorType:
-    axes = zip(
-        spatial_shape(x, channels_last),
-        weight.shape[2:],
-        attrs["stride"],
-        attrs["pads"],
-        attrs["dilation"],
-        strict=True,
-    )
-    if "extra" not in attrs:
-        return _image_type(x, weight.shape[0], [window_count(*axis) for axis in axes], channels_last)
-    sizes = [
-        (size - 1) * stride - sum(pads) + dilation * (window - 1) + extra + 1
-        for (size, window, stride, pads, dilation), extra in zip(axes, attrs["extra"], strict=True)
-    ]
-    return _image_type(x, weight.shape[1] * groups, sizes, channels_last)
+def _conv_type(x: Value, weight: Value, *_: Value, **attrs: Any) -> TensorType:
+    conv = Conv(**attrs)
+    lengths = spatial_shape(x, conv.channels_last)
+    sizes = list(map(window_count, lengths, weight.shape[2:], conv.stride, conv.pads, conv.dilation))
+    return _image_type(x, weight.shape[0], sizes, conv.channels_last)
+
+
+def _spread_size(size: Dim, window: Dim, stride: int, pads: tuple[int, int], dilation: int, extra: int) -> Dim:
+    spread: Dim = (size - 1) * stride - sum(pads) + dilation * (window - 1) + extra + 1
+    return spread
+
+
+def _conv_transpose_type(x: Value, weight: Value, *_: Value, **attrs: Any) -> TensorType:
+    conv = Conv(**attrs)
+    lengths = spatial_shape(x, conv.channels_last)
+    sizes = list(map(_spread_size, lengths, weight.shape[2:], conv.stride, conv.pads, conv.dilation, conv.extra))
+    return _image_type(x, weight.shape[1] * conv.groups, sizes, conv.channels_last)
 
 
 def _in_either_layout(function: Any) -> Any:
@@ -131,7 +138,7 @@ def _in_either_layout(function: Any) -> Any:
     return evaluate
 
 
-def _conv(x: torch.Tensor, *parameters: torch.Tensor, pads: Pairs, **attrs: Any) -> Any:
+def _conv(x: torch.Tensor, *parameters: torch.Tensor, pads: Pairs, extra: Any = (), **attrs: Any) -> Any:
     return getattr(functional, f"conv{len(pads)}d")(functional.pad(x, last_axis_first(pads)), *parameters, **attrs)
 
 
@@ -141,8 +148,8 @@ def _conv_transpose(x: torch.Tensor, *parameters: torch.Tensor, pads: Pairs, ext
 
 
 # In one or two spatial axes. Weights keep PyTorch's layout, whatever the input's. Only `conv` may pad unevenly.
-CONV = Op("conv", _conv_type, _in_either_layout(_conv))
-CONV_TRANSPOSE = Op("conv_transpose", _conv_type, _in_either_layout(_conv_transpose))
+CONV = Op("conv", Conv, _conv_type, _in_either_layout(_conv))
+CONV_TRANSPOSE = Op("conv_transpose", Conv, _conv_transpose_type, _in_either_layout(_conv_transpose))
 
 
 def _pool_type(x: Value, *, window: Any, stride: Any, pads: Pairs, dilation: Any, channels_last: bool) -> TensorType:
@@ -168,13 +175,14 @@ def _resize_type(x: Value, *, size: tuple[int, int], align_corners: bool, channe
 
 
 # On floats, in two spatial axes. Padding takes no part in a maximum or an average.
-MAX_POOL = Op("max_pool", _pool_type, _in_either_layout(_max_pool))
-AVG_POOL = Op("avg_pool", _pool_type, _in_either_layout(_avg_pool))
-SUM_POOL = Op("sum_pool", _pool_type, _in_either_layout(_sum_pool))  # Its channels are always first.
+MAX_POOL = Op("max_pool", Pool, _pool_type, _in_either_layout(_max_pool))
+AVG_POOL = Op("avg_pool", Pool, _pool_type, _in_either_layout(_avg_pool))
+SUM_POOL = Op("sum_pool", Pool, _pool_type, _in_either_layout(_sum_pool))  # Its channels are always first.
 RESIZE_BILINEAR = Op(
     "resize_bilinear",
+    Resize,
     _resize_type,
     _in_either_layout(lambda x, **attrs: functional.interpolate(x, mode="bilinear", **attrs)),
 )
 
-IMAGE_LAYERS = (CONV, CONV_TRANSPOSE, MAX_POOL, AVG_POOL, RESIZE_BILINEAR)
+IMAGE_LAYERS: tuple[Op[Image], ...] = (CONV, CONV_TRANSPOSE, MAX_POOL, AVG_POOL, RESIZE_BILINEAR)

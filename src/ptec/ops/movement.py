@@ -6,6 +6,7 @@ import torch
 
 from ptec.dtypes import DType
 from ptec.ir import Op, TensorType, Trait, Value
+from ptec.ops.attributes import Along, Arange, Empty, Number, Pad, Permute, Shaped, Slice, WriteSlice
 from ptec.ops.weight import to_torch
 from ptec.shapes import Dim, Shape
 
@@ -41,11 +42,12 @@ def last_axis_first(pads: tuple[tuple[Any, Any], ...]) -> tuple[Any, ...]:
     return tuple(amount for pair in reversed(pads) for amount in pair)
 
 
-RESHAPE = Op("reshape", _shaped, lambda x, *, shape: x.reshape(shape), Trait.MOVES)
+RESHAPE = Op("reshape", Shaped, _shaped, lambda x, *, shape: x.reshape(shape), Trait.MOVES)
 # The operand has the result's rank.
-EXPAND = Op("expand", _shaped, lambda x, *, shape: x.expand(shape), Trait.MOVES)
+EXPAND = Op("expand", Shaped, _shaped, lambda x, *, shape: x.expand(shape), Trait.MOVES)
 PERMUTE = Op(
     "permute",
+    Permute,
     lambda x, *, order: TensorType(x.dtype, tuple(x.shape[axis] for axis in order)),
     lambda x, *, order: x.permute(order),
     Trait.MOVES,
@@ -53,34 +55,39 @@ PERMUTE = Op(
 # The window lies inside the operand: nothing is clamped, and nothing counts from the end.
 SLICE = Op(
     "slice",
+    Slice,
     lambda x, *, axis, start, length, step: TensorType(x.dtype, with_dim(x.shape, axis, length)),
     _window,
     Trait.MOVES,
 )
-WRITE_SLICE = Op("write_slice", same_type, _write_slice)
+WRITE_SLICE = Op("write_slice", WriteSlice, same_type, _write_slice)
 CONCAT = Op(
     "concat",
+    Along,
     lambda *xs, axis: TensorType(xs[0].dtype, with_dim(xs[0].shape, axis, sum(x.shape[axis] for x in xs))),
     lambda *xs, axis: torch.cat(xs, axis),
 )
-PAD = Op("pad", _pad_type, lambda x, *, pads, value: torch.constant_pad_nd(x, last_axis_first(pads), value))
+PAD = Op("pad", Pad, _pad_type, lambda x, *, pads, value: torch.constant_pad_nd(x, last_axis_first(pads), value))
 # Both take a vector of indices that are not negative. Where `put` repeats one, the last write wins.
 TAKE = Op(
     "take",
+    Along,
     lambda x, index, *, axis: TensorType(x.dtype, with_dim(x.shape, axis, index.shape[0])),
     lambda x, index, *, axis: x.index_select(axis, index),
 )
-PUT = Op("put", same_type, lambda x, index, update, *, axis: x.index_copy(axis, index.long(), update))
+PUT = Op("put", Along, same_type, lambda x, index, update, *, axis: x.index_copy(axis, index.long(), update))
 
 # Its elements are undefined until they are written.
 EMPTY = Op(
     "empty",
+    Empty,
     lambda *, type: type,
     lambda *, type: torch.zeros(type[1], dtype=to_torch(type[0])),
     Trait.UNIQUE,
 )
 SCALAR = Op(
     "scalar",
+    Number,
     lambda *, value, dtype: TensorType(dtype, ()),
     lambda *, value, dtype: torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None).to(
         to_torch(dtype)
@@ -88,6 +95,7 @@ SCALAR = Op(
 )
 ARANGE = Op(
     "arange",
+    Arange,
     lambda *, start, length: TensorType(DType.int64, (length,)),
     lambda *, start, length: torch.arange(start, start + length),
 )

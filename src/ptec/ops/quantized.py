@@ -40,6 +40,30 @@ class Scheme(NamedTuple):
     symmetric: bool
 
 
+class OnGrid(NamedTuple):
+    grid: Grid
+
+
+class Encode(NamedTuple):
+    lo: int
+    hi: int
+    dtype: DType
+
+
+class Decode(NamedTuple):
+    bits: int
+
+
+class ChooseGrid(NamedTuple):
+    axes: tuple[int, ...]
+    scheme: Scheme
+
+
+class Round(NamedTuple):
+    scheme: Scheme
+    whole: bool
+
+
 def _floats(x: Value, *_: Value, **__: object) -> TensorType:
     return TensorType(DType.float32, x.shape)
 
@@ -54,16 +78,16 @@ def _chosen_types(x: Value, *, axes: tuple[int, ...], scheme: Scheme) -> list[Te
 
 _CONVERTS = Trait.ELEMENTWISE | Trait.QUANTIZED
 # Between float32 and one grid that is known at compile time.
-QUANTIZE = Op("quantize", lambda x, *, grid: TensorType(grid.dtype, x.shape), _quantize, _CONVERTS)
-DEQUANTIZE = Op("dequantize", _floats, traits=_CONVERTS)
+QUANTIZE = Op("quantize", OnGrid, lambda x, *, grid: TensorType(grid.dtype, x.shape), _quantize, _CONVERTS)
+DEQUANTIZE = Op("dequantize", OnGrid, _floats, traits=_CONVERTS)
 # These two take scales, and perhaps zero points, of the first operand's rank: one for each of its equal blocks.
 # Codes of 4 `bits` are from -8 to 7. They take a byte each here, and the backends pack them.
-ENCODE = Op("encode", lambda x, *_, lo, hi, dtype: TensorType(dtype, x.shape), traits=Trait.QUANTIZED)
-DECODE = Op("decode", _floats, traits=Trait.QUANTIZED)
+ENCODE = Op("encode", Encode, lambda x, *_, lo, hi, dtype: TensorType(dtype, x.shape), traits=Trait.QUANTIZED)
+DECODE = Op("decode", Decode, _floats, traits=Trait.QUANTIZED)
 # The scales and the zero points that suit the data along `axes`.
-CHOOSE_GRID = Op("choose_grid", _chosen_types)
+CHOOSE_GRID = Op("choose_grid", ChooseGrid, _chosen_types)
 # Dynamic quantization: chooses a grid for each row along the last axis, or for the `whole` tensor, and rounds to it.
-ROUND = Op("round_to_grid", same_type, traits=Trait.QUANTIZED)
+ROUND = Op("round_to_grid", Round, same_type, traits=Trait.QUANTIZED)
 
 
 class Stored(NamedTuple):
@@ -87,7 +111,8 @@ class Stored(NamedTuple):
         """Each code plus 8 in half a byte."""
 
         def pack(codes: torch.Tensor) -> torch.Tensor:
-            low, high = (codes[:, ::2], codes[:, 1::2])[:: 1 if low_first else -1]
+            even, odd = codes[:, ::2], codes[:, 1::2]
+            low, high = (even, odd) if low_first else (odd, even)
             return (high + 8).view(torch.uint8).mul_(16).add_(low.view(torch.uint8)).add_(8)
 
         rows, width = self.codes.type.bounds
@@ -99,7 +124,7 @@ def stored(x: Value) -> Stored | None:
     if not node or not all(part.is_constant for part in node.inputs):
         return None
     codes, scales, *zeros = node.inputs
-    return Stored(codes, scales, zeros[0] if zeros else None, node["bits"])
+    return Stored(codes, scales, zeros[0] if zeros else None, node.attrs.bits)
 
 
 def split_into_blocks(shape: Shape, counts: Shape) -> tuple[Shape, Shape]:

@@ -5,6 +5,7 @@ import math
 from ptec.dtypes import FLOATS, DType
 from ptec.ir import Trait, Value
 from ptec.ops import elementwise, layers, movement
+from ptec.ops.attributes import Arange, Clamp, Number
 from ptec.shapes import lower, product, upper
 from ptec.shapes.bounds import ANYTHING, Interval, multiply
 
@@ -14,18 +15,18 @@ _DEEPEST = 12
 def _derived(value: Value, depth: int) -> Interval:
     node = value.node
     assert node
-    if node.op is movement.ARANGE:
-        return lower(node["start"]), upper(node["start"] + node["length"] - 1)
-    if node.op is movement.SCALAR:
-        return lower(node["value"]), upper(node["value"])
+    attrs = node.attrs
+    if isinstance(attrs, Arange):
+        return lower(attrs.start), upper(attrs.start + attrs.length - 1)
+    if isinstance(attrs, Number):
+        return lower(attrs.value), upper(attrs.value)
     if Trait.MOVES in node.op.traits or node.op in (elementwise.CAST, movement.TAKE, layers.AMAX, layers.AMIN):
         return element_range(node.inputs[0], depth)
-    if node.op is layers.SUM:
-        count = product(node.inputs[0].shape[axis] for axis in node["axes"])
+    if total := node.matching(layers.SUM):
+        count = product(node.inputs[0].shape[axis] for axis in total.attrs.axes)
         return multiply(element_range(node.inputs[0], depth), (lower(count), upper(count)))
-    if node.op is elementwise.CLAMP:
-        lo, hi = (-math.inf if node["lo"] is None else node["lo"]), (math.inf if node["hi"] is None else node["hi"])
-        a = element_range(node.inputs[0], depth)
+    if isinstance(attrs, Clamp):
+        (lo, hi), a = attrs.bounds, element_range(node.inputs[0], depth)
         return min(max(a[0], lo), hi), min(max(a[1], lo), hi)
     if node.op in (elementwise.ADD, elementwise.SUB, elementwise.MUL):
         a, b = (element_range(operand, depth) for operand in node.inputs)

@@ -6,6 +6,7 @@ from ptec import ops
 from ptec.dtypes import FLOATS, DType
 from ptec.ir import Node, Value
 from ptec.ops import Builder, element_range
+from ptec.ops.attributes import Cast, Clamp
 from ptec.ops.elementwise import BY_NAME
 from ptec.passes.rewrite import Rules
 
@@ -43,32 +44,27 @@ def drop_neutral(b: Builder, node: Node) -> Value | None:
 
 
 @RULES.on(ops.CLAMP)
-def merge_clamps(b: Builder, node: Node) -> Value | None:
+def merge_clamps(b: Builder, node: Node[Clamp]) -> Value | None:
     """The second clamp moves the bounds of the first as it moves any number, so the two need not overlap."""
-    [x], (lo, hi) = node.inputs, _bounds(node)
+    [x], (lo, hi) = node.inputs, node.attrs.bounds
     if (lo, hi) == (-math.inf, math.inf):
         return x
     inner = x.made_by(ops.CLAMP)
     if not inner or x.only_user is not node:
         return None
-    lo, hi = (min(max(bound, lo), hi) for bound in _bounds(inner))
+    lo, hi = (min(max(bound, lo), hi) for bound in inner.attrs.bounds)
     return b.clamp(inner.inputs[0], None if lo == -math.inf else lo, None if hi == math.inf else hi)
 
 
-def _bounds(clamp: Node) -> tuple[float, float]:
-    lo, hi = clamp["lo"], clamp["hi"]
-    return -math.inf if lo is None else lo, math.inf if hi is None else hi
-
-
 @RULES.on(ops.CAST)
-def merge_casts(b: Builder, node: Node) -> Value | None:
+def merge_casts(b: Builder, node: Node[Cast]) -> Value | None:
     inner = node.inputs[0].made_by(ops.CAST)
     if not inner:
         return None
     [source], middle = inner.inputs, inner.output.dtype
     widens = source.dtype in FLOATS and middle in FLOATS and middle.itemsize > source.dtype.itemsize
-    if widens or source.dtype is DType.bool or (inner["implicit"] and node["dtype"] is source.dtype):
-        return b.cast(source, node["dtype"], node["implicit"])
+    if widens or source.dtype is DType.bool or (inner.attrs.implicit and node.attrs.dtype is source.dtype):
+        return b.cast(source, node.attrs.dtype, node.attrs.implicit)
     return None
 
 

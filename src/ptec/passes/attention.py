@@ -10,6 +10,7 @@ from ptec import ops
 from ptec.dtypes import FLOATS
 from ptec.ir import Node, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import Matmul
 from ptec.ops.layers import Masks
 from ptec.passes.rewrite import Rules
 from ptec.shapes import same_shape
@@ -40,13 +41,13 @@ def _positions(node: Node) -> tuple[int, ...]:
     return tuple(position for position in candidates if _factor(node.inputs[1 - position]))
 
 
-def _steps(scores: Value, most: int) -> tuple[Node, list[_Step]] | None:
+def _steps(scores: Value, most: int) -> tuple[Node[Matmul], list[_Step]] | None:
     """The product that `scores` comes from, and the steps from there."""
-    node = scores.made_by(ops.MATMUL, ops.ADD, ops.MUL, ops.DIV, ops.WHERE)
+    node: Node | None = scores.made_by(ops.MATMUL, ops.ADD, ops.MUL, ops.DIV, ops.WHERE)
     if not node or not scores.only_user or not most:
         return None
-    if node.op is ops.MATMUL:
-        return node, []
+    if product := node.matching(ops.MATMUL):
+        return product, []
     for position in _positions(node):
         inner = node.inputs[position]
         if (
@@ -80,10 +81,10 @@ def _replayed(b: Builder, steps: list[_Step]) -> tuple[float, Masks]:
 
 
 @RULES.on(ops.MATMUL)
-def recognize(b: Builder, node: Node) -> Value | None:
+def recognize(b: Builder, node: Node[Matmul]) -> Value | None:
     weights, v = node.inputs
     softmax = weights.made_by(ops.SOFTMAX)
-    if not softmax or weights.only_user is not node or softmax["axis"] != weights.rank - 1 or weights.rank > 4:
+    if not softmax or weights.only_user is not node or softmax.attrs.axis != weights.rank - 1 or weights.rank > 4:
         return None
     if weights.dtype not in FLOATS or not (found := _steps(softmax.inputs[0], _LONGEST)):
         return None
@@ -91,8 +92,8 @@ def recognize(b: Builder, node: Node) -> Value | None:
     scale, masks = _replayed(b, steps)
     q, k = product.inputs
     q = b.expand(q, node.output.shape[:-2] + q.shape[-2:])
-    k = k if product["transpose_b"] else b.transpose(k, -1, -2)
-    v = b.transpose(v, -1, -2) if node["transpose_b"] else v
+    k = k if product.attrs.transpose_b else b.transpose(k, -1, -2)
+    v = b.transpose(v, -1, -2) if node.attrs.transpose_b else v
 
     def as_heads(x: Value) -> Value:
         x = b.with_rank(x, weights.rank)

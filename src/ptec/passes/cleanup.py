@@ -4,6 +4,8 @@ from typing import Any
 
 from ptec import ops
 from ptec.ir import Block, Function, Node, Trait, Value
+from ptec.ops.attributes import Guard
+from ptec.ops.calls import KernelCall
 from ptec.shapes import Expr, symbols_in
 
 
@@ -18,7 +20,7 @@ def _remove_dead(block: Block, needed: set[Expr]) -> bool:
         is_needed = any(value.users for value in node.outputs) or (node.op is not ops.LOOP and needed & {*node.binds})
         if effect or is_needed:
             has_effect |= effect
-            needed |= symbols_in((*node.attrs.values(), *(value.shape for value in node.outputs)))
+            needed |= symbols_in((*node.attrs, *(value.shape for value in node.outputs)))
         else:
             node.erase()
     return has_effect
@@ -34,8 +36,9 @@ def _operand_key(value: Value) -> Any:
 
 def _key(node: Node) -> Any:
     # By text, since 1, 1.0 and True are equal, and so are 0.0 and -0.0.
-    attrs = node["condition"] if node.op is ops.GUARD else (repr(node.attrs), node.attrs.get("kernel"))
-    return node.op, tuple(map(_operand_key, node.inputs)), attrs, tuple(value.type for value in node.outputs)
+    attrs = node.attrs.condition if isinstance(node.attrs, Guard) else repr(node.attrs)
+    kernel = node.attrs.kernel if isinstance(node.attrs, KernelCall) else None
+    return node.op, tuple(map(_operand_key, node.inputs)), attrs, kernel, tuple(value.type for value in node.outputs)
 
 
 def _merge(block: Block, seen: dict[Any, Node]) -> None:

@@ -16,6 +16,7 @@ from ptec import ops
 from ptec.dtypes import FLOATS
 from ptec.ir import Block, Function, Node, Op, Trait, Value
 from ptec.ops import Weight
+from ptec.ops.attributes import Clamp, Number, Pad, Reduce
 from ptec.ops.elementwise import BY_NAME
 from ptec.shapes import Scalar, lower, upper
 
@@ -270,7 +271,7 @@ class AllContents:
             self._found |= dict.fromkeys(floats, result._replace(subnormal=False) if is_normal else result)
 
     def _result(self, node: Node) -> Contents:
-        op = node.op
+        op, attrs = node.op, node.attrs
         if op is not ops.MATMUL and self.is_learned_layer(node):
             return _LEARNED
         operands = [self[value] for value in node.inputs]
@@ -281,24 +282,21 @@ class AllContents:
             return _ELEMENTWISE[op](*operands)
         if Trait.MOVES in op.traits or op in _SELECTIONS:
             return _joined([self[value] for value in node.inputs if value.dtype in FLOATS] or operands)
-        if op is ops.SCALAR:
-            return _of_scalar(node["value"])
-        if op is ops.PAD:
-            return operands[0].joined(_of_scalar(node["value"]))
-        if op is ops.CLAMP:
-            return _clamped(operands[0], node["lo"], node["hi"])
+        if isinstance(attrs, Number):
+            return _of_scalar(attrs.value)
+        if isinstance(attrs, Pad):
+            return operands[0].joined(_of_scalar(attrs.value))
+        if isinstance(attrs, Clamp):
+            lo, hi = map(_of_scalar, attrs.bounds)
+            return _smaller(_larger(operands[0], lo), hi)
         if op is ops.SOFTMAX:
             return operands[0]._replace(lo=0, hi=1, nan=not operands[0].is_finite, subnormal=True)
         if op is ops.SUM:
             return _summed(operands[0])
         if op in _AVERAGES:
-            may_be_of_nothing = op is ops.MEAN and any(lower(node.inputs[0].shape[axis]) < 1 for axis in node["axes"])
+            axes = attrs.axes if isinstance(attrs, Reduce) else ()
+            may_be_of_nothing = any(lower(node.inputs[0].shape[axis]) < 1 for axis in axes)
             return operands[0]._replace(nan=may_be_of_nothing or _added(operands[0], operands[0]).nan)
         if op in (*_LAYERS, ops.MATMUL):
             return reduce(_added, operands[2:], _summed(_multiplied(*operands[:2])))
         return _unknown(*operands)
-
-
-def _clamped(x: Contents, lo: float | None, hi: float | None) -> Contents:
-    x = x if lo is None else _larger(x, _of_scalar(lo))
-    return x if hi is None else _smaller(x, _of_scalar(hi))

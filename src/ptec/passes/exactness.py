@@ -4,10 +4,11 @@ from ptec import ops
 from ptec.dtypes import FLOATS, DType
 from ptec.ir import Function, Node, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import Cast, Pool
 from ptec.passes.arithmetic import uniform
 from ptec.passes.layout import unexpanded
 from ptec.passes.needs import Need, Needs
-from ptec.passes.rewrite import rewrite_once
+from ptec.passes.rewrite import InformedRules, rewrite_once
 from ptec.passes.selective import can_be_exact
 from ptec.target import Target
 
@@ -23,25 +24,24 @@ def drop_zero(b: Builder, node: Node, needs: Needs) -> Value | None:
     return None
 
 
-def keep_rounding(b: Builder, node: Node, needs: Needs) -> Value | None:
+def keep_rounding(b: Builder, node: Node[Cast], needs: Needs) -> Value | None:
     """A result in half precision stays in float32 unless its rounding decides something."""
-    if node["implicit"] and Need.EXACT in needs[node.output]:
-        return b.cast(node.inputs[0], node["dtype"])
+    if node.attrs.implicit and Need.EXACT in needs[node.output]:
+        return b.cast(node.inputs[0], node.attrs.dtype)
     return None
 
 
-def keep_nan_in_maximum(b: Builder, node: Node, needs: Needs) -> Value | None:
+def keep_nan_in_maximum(b: Builder, node: Node[Pool], needs: Needs) -> Value | None:
     """Neither backend's pooling lets NaN win."""
     [x] = node.inputs
     if not needs.contents[x].nan and Need.TESTED not in needs[node.output]:
         return None
     if not can_be_exact(b.target, node, "isnan.out", "_to_copy.out", "where.self_out"):
         return None
-    nans = b.build(ops.MAX_POOL, b.cast(b.elementwise("isnan", x), x.dtype), **node.attrs)
-    return b.where(b.cast(nans, DType.bool), float("nan"), b.build(ops.MAX_POOL, x, **node.attrs))
+    nans = b.apply(ops.MAX_POOL, node.attrs, b.cast(b.elementwise("isnan", x), x.dtype))
+    return b.where(b.cast(nans, DType.bool), float("nan"), b.apply(ops.MAX_POOL, node.attrs, x))
 
 
 def settle_exactness(function: Function, target: Target) -> None:
-    needs = Needs(function)
-    rules = {ops.ADD: drop_zero, ops.CAST: keep_rounding, ops.MAX_POOL: keep_nan_in_maximum}
-    rewrite_once(function, target, rules, needs)
+    rules: InformedRules[Needs] = {ops.ADD: drop_zero, ops.CAST: keep_rounding, ops.MAX_POOL: keep_nan_in_maximum}
+    rewrite_once(function, target, rules, Needs(function))

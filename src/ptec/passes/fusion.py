@@ -6,6 +6,7 @@ from ptec import ops
 from ptec.dtypes import FLOATS
 from ptec.ir import Node, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import Attention, Conv, Slice
 from ptec.ops.layers import Masks
 from ptec.passes.arithmetic import uniform
 from ptec.passes.contents import is_plain
@@ -19,7 +20,8 @@ _MASKS_NOTHING = {"keep": 1, "bias": 0, "alive": 1}
 def channel_vector(b: Builder, constant: Value, layer: Node) -> Value | None:
     """`constant` with one element for each output channel, if it varies along nothing else."""
     result = layer.output
-    axis = result.rank - 1 if layer.op is ops.LINEAR or layer["channels_last"] else 1
+    is_channels_first = isinstance(layer.attrs, Conv) and not layer.attrs.channels_last
+    axis = 1 if is_channels_first else result.rank - 1
     if not constant.is_constant or constant.rank > result.rank or not isinstance(result.shape[axis], int):
         return None
     shape = (1,) * (result.rank - constant.rank) + constant.shape
@@ -33,10 +35,11 @@ def _scaled_weight(b: Builder, layer: Node, scale: Value) -> Value:
     weight = layer.inputs[1]
 
     def compute(tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-        if layer.op is not ops.CONV_TRANSPOSE:
+        if not (transposed := layer.matching(ops.CONV_TRANSPOSE)):
             return tensor * factors.view(-1, *[1] * (tensor.ndim - 1))
-        grouped: torch.Tensor = tensor.unflatten(0, (layer["groups"], -1))
-        return (grouped * factors.view(layer["groups"], 1, -1, *[1] * (tensor.ndim - 2))).flatten(0, 1)
+        groups = transposed.attrs.groups
+        grouped: torch.Tensor = tensor.unflatten(0, (groups, -1))
+        return (grouped * factors.view(groups, 1, -1, *[1] * (tensor.ndim - 2))).flatten(0, 1)
 
     return b.derive(weight.type, compute, weight, scale)
 
@@ -70,14 +73,16 @@ def fold_into_layer(b: Builder, node: Node) -> Value | None:
     else:
         return None  # A weight that is used elsewhere would be stored twice.
     b.origin = layer.origin
-    return b.build(layer.op, source, weight, *bias, **layer.attrs)
+    return b.copy(layer, source, weight, *bias)
 
 
 def _is_sliced_projection(node: Node) -> bool:
     if node.op is not ops.LINEAR or not all(x.is_constant and x.only_user is node for x in node.inputs[1:]):
         return False
     users = node.output.users
-    return bool(users) and all(user.op is ops.SLICE and user["axis"] == node.output.rank - 1 for user in users)
+    return bool(users) and all(
+        isinstance(user.attrs, Slice) and user.attrs.axis == node.output.rank - 1 for user in users
+    )
 
 
 @RULES.on(ops.LINEAR)
@@ -105,14 +110,14 @@ def merge_projections(b: Builder, node: Node) -> Value | None:
 
 
 @RULES.on(ops.CONV)
-def fold_padding(b: Builder, node: Node) -> Value | None:
+def fold_padding(b: Builder, node: Node[Conv]) -> Value | None:
     pad = node.inputs[0].made_by(ops.PAD)
-    if not pad or pad["value"] != 0 or node["channels_last"] or pad["pads"][:2] != ((0, 0), (0, 0)):
+    if not pad or pad.attrs.value != 0 or node.attrs.channels_last or pad.attrs.pads[:2] != ((0, 0), (0, 0)):
         return None
-    if not all(isinstance(amount, int) for pair in pad["pads"] for amount in pair):
+    if not all(isinstance(amount, int) for pair in pad.attrs.pads for amount in pair):
         return None
-    pads = tuple((a + c, z + d) for (a, z), (c, d) in zip(pad["pads"][2:], node["pads"], strict=True))
-    return b.build(ops.CONV, pad.inputs[0], *node.inputs[1:], **node.attrs | {"pads": pads})
+    pads = tuple((a + c, z + d) for (a, z), (c, d) in zip(pad.attrs.pads[2:], node.attrs.pads, strict=True))
+    return b.apply(ops.CONV, node.attrs._replace(pads=pads), pad.inputs[0], *node.inputs[1:])
 
 
 def _ungrouped(x: Value) -> Value | None:
@@ -128,7 +133,7 @@ def _ungrouped(x: Value) -> Value | None:
 
 
 @RULES.on(ops.ATTENTION)
-def trim_attention(b: Builder, node: Node) -> Value | None:
+def trim_attention(b: Builder, node: Node[Attention]) -> Value | None:
     q, k, v = node.inputs[:3]
     keys, values = _ungrouped(k), _ungrouped(v)
     if keys and values and keys.shape[1] == values.shape[1]:
@@ -137,5 +142,5 @@ def trim_attention(b: Builder, node: Node) -> Value | None:
     masks = {name: mask for name, mask in given.items() if uniform(mask) != _MASKS_NOTHING[name]}
     operands = (q, k, v, *masks.values())
     return (
-        None if operands == node.inputs else b.build(ops.ATTENTION, *operands, **node.attrs | {"masks": tuple(masks)})
+        None if operands == node.inputs else b.apply(ops.ATTENTION, node.attrs._replace(masks=tuple(masks)), *operands)
     )

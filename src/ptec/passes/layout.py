@@ -1,8 +1,9 @@
 """Views and transposes: chains are shortened, and transposes and broadcasts move later until they cancel."""
 
 from ptec import ops
-from ptec.ir import Node, Trait, Value
+from ptec.ir import Attributes, Node, Op, Trait, Value
 from ptec.ops import Builder, inverse
+from ptec.ops.attributes import Along, Matmul, Pad, Permute, Reduce, Shaped, Slice
 from ptec.passes.factors import Factors
 from ptec.passes.rewrite import Rules
 from ptec.shapes import lower, same_shape
@@ -10,27 +11,28 @@ from ptec.shapes import lower, same_shape
 CHAINS = Rules()
 _SINKING = Rules()
 _LONGEST_CHAIN = 8
+_REARRANGEMENTS: tuple[Op[Shaped | Permute], ...] = (ops.RESHAPE, ops.PERMUTE)
 
 
 @CHAINS.on(ops.RESHAPE)
-def merge_reshapes(b: Builder, node: Node) -> Value | None:
+def merge_reshapes(b: Builder, node: Node[Shaped]) -> Value | None:
     [x] = node.inputs
     if inner := x.made_by(ops.RESHAPE):
-        return b.respell(inner.inputs[0], node["shape"])
-    return x if same_shape(x.shape, node["shape"]) else None
+        return b.respell(inner.inputs[0], node.attrs.shape)
+    return x if same_shape(x.shape, node.attrs.shape) else None
 
 
 @CHAINS.on(ops.PERMUTE)
-def merge_permutes(b: Builder, node: Node) -> Value | None:
+def merge_permutes(b: Builder, node: Node[Permute]) -> Value | None:
     if inner := node.inputs[0].made_by(ops.PERMUTE):
-        return b.permute(inner.inputs[0], [inner["order"][axis] for axis in node["order"]])
+        return b.permute(inner.inputs[0], [inner.attrs.order[axis] for axis in node.attrs.order])
     return None
 
 
 def _factored(value: Value, permutes: int) -> tuple[Value, Factors] | None:
     """The source of the chain of reshapes and permutes that ends in `value`, back to the last so many permutes."""
-    chain: list[Node] = []
-    while permutes and len(chain) < _LONGEST_CHAIN and (step := value.made_by(ops.RESHAPE, ops.PERMUTE)):
+    chain: list[Node[Shaped | Permute]] = []
+    while permutes and len(chain) < _LONGEST_CHAIN and (step := value.made_by(*_REARRANGEMENTS)):
         chain.insert(0, step)
         permutes -= step.op is ops.PERMUTE
         value = step.inputs[0]
@@ -38,9 +40,9 @@ def _factored(value: Value, permutes: int) -> tuple[Value, Factors] | None:
         return None
     factors = Factors(value.shape)
     for step in chain:
-        if step.op is ops.PERMUTE:
-            factors.permute(step["order"])
-        elif not factors.reshape(step["shape"]):
+        if isinstance(step.attrs, Permute):
+            factors.permute(step.attrs.order)
+        elif not factors.reshape(step.attrs.shape):
             return None
     return value, factors
 
@@ -64,24 +66,24 @@ def sink_permute_past_reshape(b: Builder, node: Node) -> Value | None:
 
 
 @CHAINS.on(ops.SLICE)
-def merge_slices(b: Builder, node: Node) -> Value | None:
-    [x], axis = node.inputs, node["axis"]
-    if (inner := x.made_by(ops.SLICE)) and inner["axis"] == axis:
-        start = inner["start"] + node["start"] * inner["step"]
-        return b.slice(inner.inputs[0], axis, start, node["length"], node["step"] * inner["step"])
+def merge_slices(b: Builder, node: Node[Slice]) -> Value | None:
+    [x], axis = node.inputs, node.attrs.axis
+    if (inner := x.made_by(ops.SLICE)) and inner.attrs.axis == axis:
+        start = inner.attrs.start + node.attrs.start * inner.attrs.step
+        return b.slice(inner.inputs[0], axis, start, node.attrs.length, node.attrs.step * inner.attrs.step)
     write = x.made_by(ops.WRITE_SLICE)
-    if write and write.inputs[1].type == node.output.type and write.attrs.items() <= node.attrs.items():
+    if write and write.inputs[1].type == node.output.type and write.attrs == node.attrs.written:
         return write.inputs[1]
-    if x.op is ops.ARANGE and x.node and node["step"] == 1:
-        return b.arange(node["length"], x.node["start"] + node["start"])
+    if (numbers := x.made_by(ops.ARANGE)) and node.attrs.step == 1:
+        return b.arange(node.attrs.length, numbers.attrs.start + node.attrs.start)
     return None
 
 
 @_SINKING.on(ops.SLICE)
-def slice_before_splitting(b: Builder, node: Node) -> Value | None:
+def slice_before_splitting(b: Builder, node: Node[Slice]) -> Value | None:
     """One of the parts that a reshape has just split an axis into, as in a packed q, k and v, is a plain window."""
-    [x], axis = node.inputs, node["axis"]
-    if not (inner := x.made_by(ops.RESHAPE)) or node["step"] != 1:
+    [x], axis = node.inputs, node.attrs.axis
+    if not (inner := x.made_by(ops.RESHAPE)) or node.attrs.step != 1:
         return None
     [source] = inner.inputs
     solid = [at for at, dim in enumerate(source.shape) if dim != 1]
@@ -93,7 +95,7 @@ def slice_before_splitting(b: Builder, node: Node) -> Value | None:
     if not isinstance(whole, int) or not isinstance(parts, int) or not 0 < parts <= whole or whole % parts:
         return None
     stride = whole // parts
-    return b.respell(b.slice(source, at, node["start"] * stride, node["length"] * stride), node.output.shape)
+    return b.respell(b.slice(source, at, node.attrs.start * stride, node.attrs.length * stride), node.output.shape)
 
 
 @_SINKING.on(Trait.ELEMENTWISE)
@@ -105,11 +107,12 @@ def sink_reshape(b: Builder, node: Node) -> Value | None:
     sources = [x.node.inputs[0] if x.rank and x.node else x for x in node.inputs]
     if len({source.shape for source, x in zip(sources, node.inputs, strict=True) if x.rank}) > 1:
         return None
-    return b.respell(b.build(node.op, *sources, **node.attrs), node.output.shape)
+    return b.respell(b.copy(node, *sources), node.output.shape)
 
 
 def _permuted(x: Value) -> tuple[Value, tuple[int, ...]] | None:
-    return (x.node.inputs[0], x.node["order"]) if x.node and x.op is ops.PERMUTE else None
+    permute = x.made_by(ops.PERMUTE)
+    return (permute.inputs[0], permute.attrs.order) if permute else None
 
 
 @_SINKING.on(Trait.ELEMENTWISE, ops.CONCAT)
@@ -130,8 +133,24 @@ def sink_permute_past_many(b: Builder, node: Node) -> Value | None:
             sources.append(b.permute(b.with_rank(x, result.rank), inverse(order)) if x.rank else x)
         else:
             return None
-    attrs = {"axis": order[node["axis"]]} if node.op is ops.CONCAT else node.attrs
-    return b.permute(b.build(node.op, *sources, **attrs), order)
+    attrs = Along(order[node.attrs.axis]) if isinstance(node.attrs, Along) else node.attrs
+    return b.permute(b.apply(node.op, attrs, *sources), order)
+
+
+def _before_permuting(attrs: Attributes, order: tuple[int, ...]) -> Attributes | None:
+    """The attributes with which an operation does the same on the operand of a permute."""
+    last = len(order) - 1
+    match attrs:
+        case Pad(pads):
+            return attrs._replace(pads=tuple(pads[axis] for axis in inverse(order)))
+        case Slice(axis):
+            return attrs._replace(axis=order[axis])
+        case Reduce(axes):
+            return Reduce(tuple(sorted(order[axis] for axis in axes)))
+        # The others are fast along the last axis only.
+        case Along(axis):
+            return Along(last) if order[axis] == last else None
+    return attrs if order[last] == last else None
 
 
 @_SINKING.on(ops.SLICE, ops.PAD, ops.LINEAR, ops.LAYER_NORM, ops.SOFTMAX, *ops.REDUCTIONS)
@@ -139,26 +158,16 @@ def sink_permute_past_one(b: Builder, node: Node) -> Value | None:
     if not (found := _permuted(node.inputs[0])):
         return None
     source, order = found
-    attrs = dict(node.attrs)
-    if node.op is ops.PAD:
-        attrs["pads"] = tuple(node["pads"][axis] for axis in inverse(order))
-    elif node.op is ops.SLICE:
-        attrs["axis"] = order[node["axis"]]
-    elif node.op in ops.REDUCTIONS:
-        attrs["axes"] = tuple(sorted(order[axis] for axis in node["axes"]))
-    elif order[attrs.get("axis", -1)] != source.rank - 1:  # These are fast along the last axis only.
-        return None
-    elif node.op is ops.SOFTMAX:
-        attrs["axis"] = source.rank - 1
-    return b.permute(b.build(node.op, source, *node.inputs[1:], **attrs), order)
+    attrs = _before_permuting(node.attrs, order)
+    return None if attrs is None else b.permute(b.apply(node.op, attrs, source, *node.inputs[1:]), order)
 
 
 @CHAINS.on(ops.MATMUL)
-def absorb_transpose(b: Builder, node: Node) -> Value | None:
+def absorb_transpose(b: Builder, node: Node[Matmul]) -> Value | None:
     x, y = node.inputs
     if (found := _permuted(y)) and found[1][-2] == y.rank - 1:
-        return b.matmul(x, b.transpose(y, -1, -2), not node["transpose_b"])
-    return b.matmul(x, y, node["transpose_b"]) if y.is_constant and set(y.shape[:-2]) == {1} else None
+        return b.matmul(x, b.transpose(y, -1, -2), not node.attrs.transpose_b)
+    return b.matmul(x, y, node.attrs.transpose_b) if y.is_constant and set(y.shape[:-2]) == {1} else None
 
 
 def unexpanded(x: Value) -> Value:
@@ -170,14 +179,14 @@ def sink_expand_past_elementwise(b: Builder, node: Node) -> Value | None:
     if all(x.op is not ops.EXPAND for x in node.inputs):
         return None
     sources = list(map(unexpanded, node.inputs))
-    result = sources[0] if node.op is ops.EXPAND else b.build(node.op, *sources, **node.attrs)
+    result = sources[0] if node.op is ops.EXPAND else b.copy(node, *sources)
     return b.expand(result, node.output.shape)
 
 
 @CHAINS.on(ops.MATMUL)
-def broadcast_in_matmul(b: Builder, node: Node) -> Value | None:
+def broadcast_in_matmul(b: Builder, node: Node[Matmul]) -> Value | None:
     x, y = (source if (source := unexpanded(x)).shape[-2:] == x.shape[-2:] else x for x in node.inputs)
-    return None if (x, y) == node.inputs else b.expand(b.matmul(x, y, node["transpose_b"]), node.output.shape)
+    return None if (x, y) == node.inputs else b.expand(b.matmul(x, y, node.attrs.transpose_b), node.output.shape)
 
 
 @CHAINS.on(ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.ANY, ops.AMAX, ops.AMIN)
@@ -185,15 +194,15 @@ def sink_expand(b: Builder, node: Node) -> Value | None:
     [x], shape = node.inputs, node.output.shape
     if (source := unexpanded(x)) is x:
         return None
-    if node.op is ops.PERMUTE:
-        return b.expand(b.permute(source, node["order"]), shape)
-    if node.op is ops.SLICE:
-        is_broadcast = source.shape[node["axis"]] == 1
-        return b.expand(source if is_broadcast else b.build(ops.SLICE, source, **node.attrs), shape)
-    if node.op is not ops.RESHAPE:
-        if any(source.shape[axis] == 1 and lower(x.shape[axis]) < 1 for axis in node["axes"]):
+    if isinstance(node.attrs, Permute):
+        return b.expand(b.permute(source, node.attrs.order), shape)
+    if isinstance(node.attrs, Slice):
+        is_broadcast = source.shape[node.attrs.axis] == 1
+        return b.expand(source if is_broadcast else b.apply(ops.SLICE, node.attrs, source), shape)
+    if isinstance(node.attrs, Reduce):
+        if any(source.shape[axis] == 1 and lower(x.shape[axis]) < 1 for axis in node.attrs.axes):
             return None
-        return b.expand(b.reduce(node.op, source, node["axes"]), shape)
+        return b.expand(b.reduce(node.op, source, node.attrs.axes), shape)
     if source.numel == 1:
         return b.expand(b.reshape(source, ()), shape)
     if [dim for dim in x.shape if dim != 1] != [dim for dim in shape if dim != 1]:
@@ -203,16 +212,16 @@ def sink_expand(b: Builder, node: Node) -> Value | None:
 
 
 @CHAINS.on(ops.RESHAPE)
-def sink_expand_past_lookup(b: Builder, node: Node) -> Value | None:
+def sink_expand_past_lookup(b: Builder, node: Node[Shaped]) -> Value | None:
     """Looks up each distinct index once. The root is the reshape that gives the rows the index's shape."""
     take = node.inputs[0].made_by(ops.TAKE)
-    flat = take and take.inputs[1].made_by(ops.RESHAPE)
-    if not take or not flat or take["axis"] != 0 or (index := unexpanded(flat.inputs[0])) is flat.inputs[0]:
+    flat = take.inputs[1].made_by(ops.RESHAPE) if take else None
+    if not take or not flat or take.attrs.axis != 0 or (index := unexpanded(flat.inputs[0])) is flat.inputs[0]:
         return None
     table = take.inputs[0]
-    if node["shape"] != flat.inputs[0].shape + table.shape[1:]:
+    if node.attrs.shape != flat.inputs[0].shape + table.shape[1:]:
         return None
-    return b.expand(b.take(table, 0, index), node["shape"])
+    return b.expand(b.take(table, 0, index), node.attrs.shape)
 
 
 RULES = CHAINS + _SINKING

@@ -10,6 +10,7 @@ from ptec.dtypes import FLOATS, DType
 from ptec.errors import PtecWarning
 from ptec.ir import Function, Node, Value
 from ptec.ops import Builder, Weight, to_torch
+from ptec.ops.attributes import Along
 from ptec.ops.quantized import DECODE, ROUND, Scheme
 from ptec.passes import layout
 from ptec.passes.cleanup import merge_duplicates, remove_dead
@@ -98,7 +99,7 @@ def _learned_matrix(node: Node) -> Value | None:
     """The parameter that a linear layer or an embedding uses. Fixed matrices, such as filter banks, are left exact."""
     if node.op is ops.LINEAR and node.output.dtype is DType.float32:
         matrix, least = node.inputs[1], 1
-    elif node.op is ops.TAKE and node["axis"] == 0 and node.output.dtype in FLOATS - {DType.float64}:
+    elif node.op is ops.TAKE and node.attrs == Along(0) and node.output.dtype in FLOATS - {DType.float64}:
         matrix, least = node.inputs[0], NARROWEST_TABLE
     else:
         return None

@@ -4,7 +4,8 @@ from ptec import ops
 from ptec.dtypes import DType
 from ptec.ir import Node, Value
 from ptec.ops import Builder
-from ptec.ops.quantized import DECODE, DEQUANTIZE, QUANTIZE, ROUND, stored
+from ptec.ops.attributes import Matmul, Permute, Shaped, Slice
+from ptec.ops.quantized import DECODE, DEQUANTIZE, QUANTIZE, ROUND, OnGrid, Round, stored
 from ptec.passes.fusion import channel_vector
 from ptec.passes.rewrite import Rules
 
@@ -12,15 +13,15 @@ RULES = Rules()
 
 
 @RULES.on(ops.PERMUTE)
-def permute_stored(b: Builder, node: Node) -> Value | None:
+def permute_stored(b: Builder, node: Node[Permute]) -> Value | None:
     weight = stored(node.inputs[0])
-    return weight and b.build(DECODE, *(b.permute(part, node["order"]) for part in weight.parts), bits=weight.bits)
+    return weight and b.build(DECODE, *(b.permute(part, node.attrs.order) for part in weight.parts), bits=weight.bits)
 
 
 @RULES.on(ops.RESHAPE)
-def reshape_stored(b: Builder, node: Node) -> Value | None:
+def reshape_stored(b: Builder, node: Node[Shaped]) -> Value | None:
     """Only where axes of size 1 come and go, which leaves the blocks as they are."""
-    weight, shape = stored(node.inputs[0]), node["shape"]
+    weight, shape = stored(node.inputs[0]), node.attrs.shape
     if not weight or [dim for dim in weight.codes.shape if dim != 1] != [dim for dim in shape if dim != 1]:
         return None
     kept = iter(count for count, dim in zip(weight.scales.shape, weight.codes.shape, strict=True) if dim != 1)
@@ -30,21 +31,21 @@ def reshape_stored(b: Builder, node: Node) -> Value | None:
 
 
 @RULES.on(ops.SLICE)
-def slice_stored(b: Builder, node: Node) -> Value | None:
-    weight, axis = stored(node.inputs[0]), node["axis"]
+def slice_stored(b: Builder, node: Node[Slice]) -> Value | None:
+    weight, axis = stored(node.inputs[0]), node.attrs.axis
     if not weight or node.mentions() or weight.scales.shape[axis] not in (1, weight.codes.shape[axis]):
         return None
-    parts = (part if part.shape[axis] == 1 else b.build(ops.SLICE, part, **node.attrs) for part in weight.parts)
-    return b.build(DECODE, *parts, bits=weight.bits) if node["length"] else None
+    parts = (part if part.shape[axis] == 1 else b.apply(ops.SLICE, node.attrs, part) for part in weight.parts)
+    return b.build(DECODE, *parts, bits=weight.bits) if node.attrs.length else None
 
 
 @RULES.on(ops.MATMUL)
-def product_with_stored(b: Builder, node: Node) -> Value | None:
+def product_with_stored(b: Builder, node: Node[Matmul]) -> Value | None:
     x, y = node.inputs
     if not stored(y) or set(y.shape[:-2]) != {1}:
         return None
     matrix = b.respell(y, y.shape[-2:])
-    return b.linear(x, matrix if node["transpose_b"] else b.transpose(matrix, 0, 1))
+    return b.linear(x, matrix if node.attrs.transpose_b else b.transpose(matrix, 0, 1))
 
 
 @RULES.on(ops.MUL)
@@ -64,22 +65,22 @@ def fold_into_scales(b: Builder, node: Node) -> Value | None:
     scales = b.mul(b.cast(weight.scales, DType.float32), b.respell(vector, channels))
     b.origin = layer.origin
     scaled = b.build(DECODE, weight.codes, scales, bits=weight.bits)
-    return b.build(layer.op, source, scaled, *(b.mul(part, vector) for part in bias), **layer.attrs)
+    return b.copy(layer, source, scaled, *(b.mul(part, vector) for part in bias))
 
 
 @RULES.on(DEQUANTIZE)
-def round_before_padding(b: Builder, node: Node) -> Value | None:
+def round_before_padding(b: Builder, node: Node[OnGrid]) -> Value | None:
     """Every grid has 0, so the padding can come last, where a convolution absorbs it."""
-    grid, quantize = node["grid"], node.inputs[0].made_by(QUANTIZE)
-    pad = quantize.inputs[0].made_by(ops.PAD) if quantize and quantize["grid"] == grid else None
-    if not pad or pad["value"] != 0 or not grid.codes[0] <= grid.zero <= grid.codes[1]:
+    grid, quantize = node.attrs.grid, node.inputs[0].made_by(QUANTIZE)
+    pad = quantize.inputs[0].made_by(ops.PAD) if quantize and quantize.attrs.grid == grid else None
+    if not pad or pad.attrs.value != 0 or not grid.codes[0] <= grid.zero <= grid.codes[1]:
         return None
-    return b.build(ops.PAD, b.build(DEQUANTIZE, b.build(QUANTIZE, *pad.inputs, grid=grid), grid=grid), **pad.attrs)
+    return b.apply(ops.PAD, pad.attrs, b.build(DEQUANTIZE, b.build(QUANTIZE, *pad.inputs, grid=grid), grid=grid))
 
 
 @RULES.on(ROUND)
-def sink_permute_past_rounding(b: Builder, node: Node) -> Value | None:
+def sink_permute_past_rounding(b: Builder, node: Node[Round]) -> Value | None:
     permute = node.inputs[0].made_by(ops.PERMUTE)
-    if not permute or not (node["whole"] or permute["order"][-1] == node.output.rank - 1):
+    if not permute or not (node.attrs.whole or permute.attrs.order[-1] == node.output.rank - 1):
         return None
-    return b.permute(b.build(ROUND, *permute.inputs, **node.attrs), permute["order"])
+    return b.permute(b.apply(ROUND, node.attrs, *permute.inputs), permute.attrs.order)

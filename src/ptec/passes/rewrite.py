@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, Protocol
+
+from typing_extensions import TypeVar
 
 from ptec import ops
-from ptec.ir import Block, Function, Node, Op, Trait, Value
+from ptec.ir import Attributes, Block, Function, Node, Op, Trait, Value
 from ptec.ops import Builder
 from ptec.shapes import same_shape
 from ptec.target import Target
 
 # Gives the values that replace the node's results, built before the node, or None if it does not apply.
-Rule = Callable[[Builder, Node], Value | Sequence[Value] | None]
-AnyRule = TypeVar("AnyRule", bound=Rule)
+Rule = Callable[[Builder, Node[Any]], Value | Sequence[Value] | None]
+_Result = TypeVar("_Result", bound=Value | Sequence[Value] | None)
+_Attrs = TypeVar("_Attrs", bound=Attributes, default=Attributes)
 Facts = TypeVar("Facts")
+InformedRules = Mapping[Op, Callable[[Builder, Node[Any], Facts], Value | None]]
+
+
+class Registration(Protocol[_Attrs]):
+    """A decorator that takes only a rule for nodes with these attributes."""
+
+    def __call__(
+        self, rule: Callable[[Builder, Node[_Attrs]], _Result], /
+    ) -> Callable[[Builder, Node[_Attrs]], _Result]: ...
 
 
 class Rules:
@@ -28,8 +40,8 @@ class Rules:
     def wrapped(self, wrap: Callable[[Rule], Rule]) -> Rules:
         return Rules([(root, wrap(rule)) for root, rule in self._entries])
 
-    def on(self, *roots: Op | Trait) -> Callable[[AnyRule], AnyRule]:
-        def register(rule: AnyRule) -> AnyRule:
+    def on(self, *roots: Op[_Attrs] | Trait) -> Registration[_Attrs]:
+        def register(rule: Any) -> Any:
             self._entries += [(root, rule) for root in roots]
             return rule
 
@@ -59,7 +71,7 @@ def _is_unused(node: Node) -> bool:
 
 def _folded(b: Builder, node: Node) -> Sequence[Value] | None:
     if node.inputs and (node.inputs[0].is_constant or node.inputs[0].op is ops.EXPAND):
-        return b.fold(node.op, node.inputs, [value.type for value in node.outputs], node.attrs) or None
+        return b.fold(node.op, node.inputs, [value.type for value in node.outputs], node.attrs._asdict()) or None
     return None
 
 
@@ -101,9 +113,7 @@ def rewrite(function: Function, target: Target, rules: Rules) -> None:
     _rewrite_block(Builder(function, target), function.body, rules)
 
 
-def rewrite_once(
-    function: Function, target: Target, rules: Mapping[Op, Callable[[Builder, Node, Facts], Value | None]], facts: Facts
-) -> None:
+def rewrite_once(function: Function, target: Target, rules: InformedRules[Facts], facts: Facts) -> None:
     """Applies rules that consult `facts` about the function as it is now, and so not to the nodes that they make."""
     b = Builder(function, target)
     replacements: dict[Value, Value] = {}

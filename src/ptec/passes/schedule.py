@@ -50,7 +50,8 @@ def _order(block: Block) -> Iterator[Node]:
     pinned = [node for node in block if node.has_effect or node.regions or node.op in (ops.BIND, ops.OPAQUE_KERNEL)]
     early = [node for node in pinned if node.op is ops.GUARD and not needs[node]]
     done: set[Node] = set()
-    stack = [(node, False) for node in reversed([*early, *pinned, block.end])]
+    roots: list[Node] = [*early, *pinned, block.end]
+    stack = [(node, False) for node in reversed(roots)]
     while stack:
         node, is_ready = stack.pop()
         if is_ready:

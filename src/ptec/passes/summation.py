@@ -4,6 +4,7 @@ from ptec import ops
 from ptec.dtypes import DType
 from ptec.ir import Node, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import Reduce
 from ptec.ops.quantized import DEQUANTIZE
 from ptec.passes.rewrite import Rules
 from ptec.shapes import ceil_div, product, upper
@@ -15,9 +16,9 @@ _RUN = 1 << 10
 
 
 @RULES.on(ops.SUM, ops.MEAN)
-def add_in_stages(b: Builder, node: Node) -> Value | None:
-    [x], (*outer, axis) = node.inputs, node["axes"]
-    count = product(x.shape[at] for at in node["axes"])
+def add_in_stages(b: Builder, node: Node[Reduce]) -> Value | None:
+    [x], (*outer, axis) = node.inputs, node.attrs.axes
+    count = product(x.shape[at] for at in node.attrs.axes)
     if x.dtype is not DType.float32 or upper(count) <= _LONGEST or x.op is DEQUANTIZE:  # Codes add exactly.
         return None
     if outer:

@@ -5,10 +5,10 @@ from ptec.backends import attention, expansions
 from ptec.backends.portable import corrections, elementwise, layers, quantized
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
-from ptec.ir import Function, Node, Trait, Value
+from ptec.ir import Function, Node, Op, Trait, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import Unavailable
 from ptec.ops.refusals import Refusals
-from ptec.ops.unavailable import UNAVAILABLE
 from ptec.passes import SIMPLIFY, Rules, layout, merge_duplicates, remove_dead, rewrite, simplify
 from ptec.passes.rewrite import Rule, rewrite_once
 from ptec.passes.selective import can_be_exact
@@ -20,8 +20,8 @@ def _skip_empty(b: Builder, node: Node) -> Value | None:
     return b.empty(node.output.shape, node.output.dtype) if 0 in node.output.shape else None
 
 
-_MOVEMENTS = (ops.PAD, ops.TAKE, ops.EXPAND, ops.PERMUTE)
-_LAYERS = (ops.SOFTMAX, ops.LAYER_NORM, ops.LINEAR, ops.MATMUL, ops.SUM_POOL, *ops.REDUCTIONS)
+_MOVEMENTS: tuple[Op, ...] = (ops.PAD, ops.TAKE, ops.EXPAND, ops.PERMUTE)
+_LAYERS: tuple[Op, ...] = (ops.SOFTMAX, ops.LAYER_NORM, ops.LINEAR, ops.MATMUL, ops.SUM_POOL, *ops.REDUCTIONS)
 _EMPTIES = Rules()
 _EMPTIES.on(Trait.ELEMENTWISE, *_MOVEMENTS, *_LAYERS, *ops.IMAGE_LAYERS)(_skip_empty)
 _RULES = _EMPTIES + corrections.RULES + elementwise.RULES + layers.RULES
@@ -56,8 +56,8 @@ def lower(function: Function, target: Target) -> None:
         return attempt
 
     for node in function.body.walk():
-        if node.op is UNAVAILABLE:
-            refusals.add(node["operator"], node["reason"], node.origin)
+        if isinstance(node.attrs, Unavailable):
+            refusals.add(node.attrs.operator, node.attrs.reason, node.origin)
     rules = Rules([(ops.RESHAPE, layout.merge_reshapes)]) + _RULES.wrapped(noting_refusals)
     rewrite(function, target, rules)
     refusals.raise_any()

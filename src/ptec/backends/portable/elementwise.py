@@ -8,6 +8,7 @@ from ptec.backends.portable.calling import call
 from ptec.dtypes import INTEGERS, DType
 from ptec.ir import Node, Trait, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import Along, Arange, Clamp, Number, Pad, Permute, Shaped, WriteSlice
 from ptec.ops.elementwise import BY_NAME, COMPARISONS
 from ptec.ops.movement import last_axis_first
 from ptec.passes import Rules
@@ -35,22 +36,22 @@ def hardswish(b: Builder, node: Node) -> Value:
 
 
 @RULES.on(ops.CLAMP)
-def clamp(b: Builder, node: Node) -> Value:
+def clamp(b: Builder, node: Node[Clamp]) -> Value:
     [x], type = node.inputs, node.output.type
     if x.dtype in INTEGERS:  # The kernel rejects a bound that the type cannot hold.
         half = 1 << (8 * x.dtype.itemsize - 1)
         least, most = (0, 2 * half - 1) if x.dtype is DType.uint8 else (-half, half - 1)
-        bounds = [None if node[end] is None else int(min(max(node[end], least), most)) for end in ("lo", "hi")]
+        bounds = [None if bound is None else int(min(max(bound, least), most)) for bound in node.attrs]
         return call(b, "clamp.out", x, *bounds, type=type)
-    if (node["lo"], node["hi"]) == (0, None):
+    if (node.attrs.lo, node.attrs.hi) == (0, None):
         return call(b, "relu.out", x, type=type)
-    return call(b, "clamp.out", x, node["lo"], node["hi"], type=type)
+    return call(b, "clamp.out", x, node.attrs.lo, node.attrs.hi, type=type)
 
 
 def plain_kernel(b: Builder, node: Node) -> Value:
     name, *extra = _KERNELS.get(node.op.name, (f"{node.op.name}.out",))
     if node.op in (ops.GELU, ops.LEAKY_RELU, ops.ELU):
-        extra = [*node.attrs.values(), *((1, 1) if node.op is ops.ELU else ())]
+        extra = [*node.attrs, *((1, 1) if node.op is ops.ELU else ())]
     # The optimized kernels fail on some operands of different ranks.
     operands = [b.with_rank(x, node.output.rank) if x.rank > 1 else x for x in node.inputs]
     return call(b, name, *operands, *extra, type=node.output.type)
@@ -60,43 +61,52 @@ RULES.on(Trait.ELEMENTWISE)(plain_kernel)
 
 
 @RULES.on(ops.SCALAR)
-def scalar(b: Builder, node: Node) -> Value:
+def scalar(b: Builder, node: Node[Number]) -> Value:
     """Made in the type that the runtime holds the scalar in, since the kernel rejects one that does not fit."""
-    own = {bool: DType.bool, int: DType.int64, float: DType.float64}[node["value"].kind]
-    return b.cast(b.call("scalar_tensor.out", node["value"], type=node.output.type._replace(dtype=own)), node["dtype"])
+    own = {bool: DType.bool, int: DType.int64, float: DType.float64}[shapes.kind_of(node.attrs.value)]
+    return b.cast(
+        b.call("scalar_tensor.out", node.attrs.value, type=node.output.type._replace(dtype=own)), node.attrs.dtype
+    )
 
 
 @RULES.on(ops.ARANGE)
-def arange(b: Builder, node: Node) -> Value:
-    return b.call("arange.start_out", node["start"], node["start"] + node["length"], 1, type=node.output.type)
+def arange(b: Builder, node: Node[Arange]) -> Value:
+    return b.call("arange.start_out", node.attrs.start, node.attrs.start + node.attrs.length, 1, type=node.output.type)
 
 
 @RULES.on(ops.EXPAND)
-def expand(b: Builder, node: Node) -> Value:
-    return b.call("expand_copy.out", *node.inputs, node["shape"], False, type=node.output.type)
+def expand(b: Builder, node: Node[Shaped]) -> Value:
+    return b.call("expand_copy.out", *node.inputs, node.attrs.shape, False, type=node.output.type)
 
 
 @RULES.on(ops.PERMUTE)
-def permute(b: Builder, node: Node) -> Value:
-    return b.call("permute_copy.out", *node.inputs, node["order"], type=node.output.type)
+def permute(b: Builder, node: Node[Permute]) -> Value:
+    return b.call("permute_copy.out", *node.inputs, node.attrs.order, type=node.output.type)
 
 
 @RULES.on(ops.PAD)
-def pad(b: Builder, node: Node) -> Value:
-    [x], pads = node.inputs, node["pads"]
+def pad(b: Builder, node: Node[Pad]) -> Value:
+    [x], pads = node.inputs, node.attrs.pads
     axis = next(at for at, pair in enumerate(pads) if pair != (0, 0))
     if any(shapes.lower(dim) < 1 for dim in node.output.shape[axis + 1 :]):  # The kernel fails on empty rows.
-        x = b.pad(x, pads[axis + 1 :], node["value"])
-        before, after = (b.full(ops.with_dim(x.shape, axis, amount), node["value"], x.dtype) for amount in pads[axis])
+        x = b.pad(x, pads[axis + 1 :], node.attrs.value)
+        before, after = (
+            b.full(ops.with_dim(x.shape, axis, amount), node.attrs.value, x.dtype) for amount in pads[axis]
+        )
         return b.concat([before, x, after], axis)
     return call(
-        b, "constant_pad_nd.out", *node.inputs, last_axis_first(node["pads"]), node["value"], type=node.output.type
+        b,
+        "constant_pad_nd.out",
+        *node.inputs,
+        last_axis_first(node.attrs.pads),
+        node.attrs.value,
+        type=node.output.type,
     )
 
 
 @RULES.on(ops.TAKE)
-def take(b: Builder, node: Node) -> Value:
-    (x, index), axis, type = node.inputs, node["axis"], node.output.type
+def take(b: Builder, node: Node[Along]) -> Value:
+    (x, index), axis, type = node.inputs, node.attrs.axis, node.output.type
     if x.rank == 2 and axis == 0:
         return b.call("embedding.out", x, index, -1, False, False, type=type)
     if shapes.lower(x.shape[axis]) < 1:  # `index_select` fails on an empty axis, even with no index to look up.
@@ -108,8 +118,8 @@ def take(b: Builder, node: Node) -> Value:
 
 
 @RULES.on(ops.WRITE_SLICE)
-def write_slice(b: Builder, node: Node) -> Value:
+def write_slice(b: Builder, node: Node[WriteSlice]) -> Value:
     """Through `index_put_`, the one kernel that writes a part of a tensor without copying the rest."""
-    (x, update), axis, start, step = node.inputs, node["axis"], node["start"], node["step"]
+    (x, update), axis, start, step = node.inputs, node.attrs.axis, node.attrs.start, node.attrs.step
     length = update.shape[axis]
     return b.put(x, axis, b.arange(length, start) if step == 1 else b.add(b.mul(b.arange(length), step), start), update)

@@ -9,7 +9,8 @@ from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
 from ptec.ir import Function, Node, TensorType, Value
 from ptec.ops import Builder
-from ptec.ops.quantized import DECODE, DEQUANTIZE, QUANTIZE, Grid, Stored, stored
+from ptec.ops.attributes import Along
+from ptec.ops.quantized import DECODE, DEQUANTIZE, QUANTIZE, Grid, OnGrid, Stored, stored
 from ptec.passes import Rules, rewrite
 from ptec.shapes import product
 from ptec.target import Target
@@ -28,8 +29,8 @@ def _call(b: Builder, name: str, *arguments: Any, type: TensorType) -> Value | N
 
 
 @_RULES.on(QUANTIZE)
-def quantize(b: Builder, node: Node) -> Value:
-    [x], grid = node.inputs, node["grid"]
+def quantize(b: Builder, node: Node[OnGrid]) -> Value:
+    [x], grid = node.inputs, node.attrs.grid
     codes = _call(b, "quantize_per_tensor.out", x, *grid[:2], *grid.codes, grid.dtype, type=node.output.type)
     if codes:
         return codes
@@ -38,8 +39,8 @@ def quantize(b: Builder, node: Node) -> Value:
 
 
 @_RULES.on(DEQUANTIZE)
-def dequantize(b: Builder, node: Node) -> Value:
-    [x], grid = node.inputs, node["grid"]
+def dequantize(b: Builder, node: Node[OnGrid]) -> Value:
+    [x], grid = node.inputs, node.attrs.grid
     floats = _call(b, "dequantize_per_tensor.out", x, *grid[:2], *grid.codes, grid.dtype, None, type=node.output.type)
     return floats or b.mul(b.sub(b.cast(x, DType.float32), grid.zero), grid.scale)
 
@@ -72,7 +73,7 @@ def _rows(b: Builder, weight: Stored, index: Value | None = None) -> Value | Non
 
 
 @_LOOKUPS.on(ops.TAKE)
-def look_up(b: Builder, node: Node) -> Value | None:
+def look_up(b: Builder, node: Node[Along]) -> Value | None:
     table = arithmetic.looked_up(node)
     return table and _rows(b, table, node.inputs[1])
 

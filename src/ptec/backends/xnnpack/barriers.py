@@ -18,22 +18,22 @@ While loading, it rewrites a subgraph in these ways (`xnn_subgraph_optimize`, as
 from itertools import zip_longest
 
 from ptec import ops
-from ptec.backends.xnnpack import nodes
+from ptec.backends.xnnpack.plain import plain
 from ptec.ir import Node, Trait, Value
 from ptec.shapes import Expr, lower, product
 
 
 def _is_unary(node: Node | None) -> bool:
-    return node is not None and Trait.ELEMENTWISE in nodes.plain(node).traits and len(set(node.inputs)) == 1
+    return node is not None and Trait.ELEMENTWISE in plain(node).traits and len(set(node.inputs)) == 1
 
 
 def _is_second_clamp(producer: Node, user: Node) -> bool:
     """The first after a layer is written into that layer."""
-    return nodes.plain(producer) is nodes.plain(user) is ops.CLAMP
+    return plain(producer) is plain(user) is ops.CLAMP
 
 
 def _is_second_reshape(producer: Node, user: Node) -> bool:
-    return nodes.plain(producer) is nodes.plain(user) is ops.RESHAPE
+    return plain(producer) is plain(user) is ops.RESHAPE
 
 
 def _may_end_a_table(producer: Node, user: Node) -> bool:
@@ -42,7 +42,7 @@ def _may_end_a_table(producer: Node, user: Node) -> bool:
 
 
 def _is_broadcast_at_times(producer: Node, user: Node) -> bool:
-    if Trait.ELEMENTWISE not in nodes.plain(user).traits:
+    if Trait.ELEMENTWISE not in plain(user).traits:
         return False
     pairs = zip_longest(producer.output.shape[::-1], user.output.shape[::-1], fillvalue=1)
     copies = product(theirs for ours, theirs in pairs if ours == 1)

@@ -8,10 +8,11 @@ from ptec.backends.portable import layers as kernels
 from ptec.dtypes import DType
 from ptec.ir import Function, Node, Trait, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import Pool, Reduce
 from ptec.ops.elementwise import BY_NAME
 from ptec.passes.arithmetic import uniform
 from ptec.passes.needs import Need, Needs
-from ptec.passes.rewrite import rewrite_once
+from ptec.passes.rewrite import InformedRules, rewrite_once
 from ptec.passes.selective import can_be_exact
 from ptec.shapes import Dim, lower, product
 from ptec.target import Target
@@ -79,29 +80,29 @@ def refusal(node: Node, needs: Needs, target: Target) -> str | None:
     return reason if reason and can_be_exact(target, node, *_KERNELS.get(node.op, (f"{node.op}.out",))) else None
 
 
-def divide_sum(b: Builder, node: Node, needs: Needs) -> Value | None:
+def divide_sum(b: Builder, node: Node[Reduce], needs: Needs) -> Value | None:
     """XNNPACK multiplies by 1 / n, and then the mean of 41 ones is less than 1."""
-    [x], axes = node.inputs, node["axes"]
+    [x], axes = node.inputs, node.attrs.axes
     count = product(x.shape[axis] for axis in axes)
     if not needs[node.output] or x.dtype is not DType.float32 or is_power_of_two(count):
         return None
     return expansions.exact_mean(b, x, axes)
 
 
-def divide_window(b: Builder, node: Node, needs: Needs) -> Value | None:
+def divide_window(b: Builder, node: Node[Pool], needs: Needs) -> Value | None:
     """Likewise, and its pooling also turns NaN into -inf."""
     [x], need = node.inputs, needs[node.output]
     if x.dtype is not DType.float32:
         return None
     if Need.TESTED in need or needs.contents[node.output].nan:
         return kernels.avg_pool(b, node) if can_be_exact(b.target, node, "avg_pool2d.out") else None
-    is_padded, area = any(map(sum, node["pads"])), math.prod(node["window"])
+    is_padded, area = any(map(sum, node.attrs.pads)), math.prod(node.attrs.window)
     if not need or (is_power_of_two(area) and not is_padded):
         return None
-    total = b.build(ops.SUM_POOL, x, **node.attrs)
+    total = b.apply(ops.SUM_POOL, node.attrs, x)
     if not is_padded:
         return b.div(total, area)
-    return b.div(total, b.build(ops.SUM_POOL, b.full((1, 1, *x.shape[2:]), 1, x.dtype), **node.attrs))
+    return b.div(total, b.apply(ops.SUM_POOL, node.attrs, b.full((1, 1, *x.shape[2:]), 1, x.dtype)))
 
 
 def centre_rows(b: Builder, node: Node, needs: Needs) -> Value | None:
@@ -115,7 +116,7 @@ def centre_rows(b: Builder, node: Node, needs: Needs) -> Value | None:
 
 def keep_exact(function: Function, target: Target) -> None:
     """Gives the operations that cannot simply be refused a form that comes out as in eager."""
-    rules = {
+    rules: InformedRules[Needs] = {
         ops.MEAN: divide_sum,
         ops.AVG_POOL: divide_window,
         ops.LAYER_NORM: centre_rows,

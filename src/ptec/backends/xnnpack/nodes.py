@@ -9,21 +9,38 @@ import torch
 from ptec import ops
 from ptec.backends.xnnpack import halves, schema
 from ptec.backends.xnnpack.blob import Blob
+from ptec.backends.xnnpack.plain import grid_of, plain, plain_attrs
 from ptec.dtypes import HALVES, DType
 from ptec.ir import Node, Op, Value
+from ptec.ir.graph import Attrs
 from ptec.ops import Weight
+from ptec.ops.attributes import (
+    Along,
+    Clamp,
+    Conv,
+    Elu,
+    Image,
+    Matmul,
+    Pad,
+    Permute,
+    Pool,
+    Reduce,
+    Resize,
+    Shaped,
+    Slice,
+)
 from ptec.ops.elementwise import BY_NAME
 from ptec.ops.quantized import stored
 from ptec.shapes import lower, same, upper
 
 # The name of a node in the schema, and its fields but for the output.
 Encoded = tuple[str, dict[str, Any]]
-_Encoder = Callable[[Blob, Node], Encoded]
+_Encoder = Callable[[Blob, Node[Any]], Encoded]
 
 
 class _Kind(NamedTuple):
     encode: _Encoder
-    refusal: Callable[[Node], str | None]
+    refusal: Callable[[Node[Any]], str | None]
     clamps: bool  # It can clamp its own result.
     any_type: bool
 
@@ -33,8 +50,11 @@ _FURTHER_TYPES = {ops.CAST: {DType.float16}, ops.PERMUTE: HALVES}
 
 
 def encodes(
-    *roots: Op, unless: Callable[[Node], str | None] = lambda _: None, clamps: bool = False, any_type: bool = False
-) -> Callable[[_Encoder], _Encoder]:
+    *roots: Op[Attrs],
+    unless: Callable[[Node[Attrs]], str | None] = lambda _: None,
+    clamps: bool = False,
+    any_type: bool = False,
+) -> Callable[[Callable[[Blob, Node[Attrs]], Encoded]], _Encoder]:
     def register(encode: _Encoder) -> _Encoder:
         _KINDS.update(dict.fromkeys(roots, _Kind(encode, unless, clamps, any_type)))
         return encode
@@ -57,12 +77,6 @@ def tensor_refusal(node: Node) -> str | None:
     return None
 
 
-def plain(node: Node) -> Op:
-    """The float operation that a node is, or that an integer kernel stands for."""
-    op: Op = node.attrs.get("plain", node.op)
-    return op
-
-
 def refusal(node: Node) -> str | None:
     """Why XNNPACK cannot take the node, or None if it can."""
     if node.op not in _KINDS:
@@ -82,16 +96,15 @@ def encode(blob: Blob, nodes: list[Node], outputs: list[Value]) -> None:
             continue
         kind, fields = encoded(blob, node)
         last, user = node, node.output.only_user
-        if _KINDS[plain(node)].clamps and node.output not in outputs and user and plain(user) is ops.CLAMP:
+        clamp = plain_attrs(user) if user and node.output not in outputs else None
+        if user and isinstance(clamp, Clamp) and _KINDS[plain(node)].clamps:
             fused.add(last := user)
-            fields["clamp"] = _limits(last)
-        blob.add(kind, **fields, output=blob.result(last.output, last.attrs.get("grid")))
+            fields["clamp"] = _limits(clamp)
+        blob.add(kind, **fields, output=blob.result(last.output, grid_of(last)))
 
 
-def _limits(clamp: Node) -> tuple[float, float]:
-    attrs = dict(clamp.attrs.get("attrs", clamp.attrs))
-    lo, hi = attrs["lo"], attrs["hi"]
-    return tuple(torch.tensor([-math.inf if lo is None else lo, math.inf if hi is None else hi]).float().tolist())
+def _limits(clamp: Clamp) -> tuple[float, float]:
+    return tuple(torch.tensor(clamp.bounds).float().tolist())
 
 
 _UNARY = {
@@ -104,18 +117,18 @@ _BINARY = _ARITHMETIC | {"minimum": "Minimum", "maximum": "Maximum"}
 
 
 def _unary_refusal(node: Node) -> str | None:
-    if node.op is ops.ELU and not 0 < node["alpha"] < math.inf:
+    if isinstance(node.attrs, Elu) and not 0 < node.attrs.alpha < math.inf:
         return "XNNPACK's ELU needs a positive alpha"
-    if node.op is ops.CLAMP and _limits(node)[0] >= _limits(node)[1]:
+    if isinstance(node.attrs, Clamp) and _limits(node.attrs)[0] >= _limits(node.attrs)[1]:
         return "XNNPACK cannot clamp to a single value"
     return None
 
 
 @encodes(*map(BY_NAME.__getitem__, _UNARY), unless=_unary_refusal)
 def _unary(blob: Blob, node: Node) -> Encoded:
-    parameters = node.attrs if node.op in (ops.LEAKY_RELU, ops.ELU) else {}
-    if node.op is ops.CLAMP:
-        parameters = {"clamp": _limits(node)}
+    parameters = node.attrs._asdict() if node.op in (ops.LEAKY_RELU, ops.ELU) else {}
+    if isinstance(node.attrs, Clamp):
+        parameters = {"clamp": _limits(node.attrs)}
     return _UNARY[node.op.name], {"input": blob.operand(node.inputs[0]), **parameters}
 
 
@@ -128,22 +141,22 @@ for _name in _BINARY:
     encodes(BY_NAME[_name], clamps=_name in _ARITHMETIC)(_binary)
 
 
-@encodes(ops.SOFTMAX, unless=lambda n: None if n["axis"] == n.output.rank - 1 else "it is not along the last axis")
+@encodes(ops.SOFTMAX, unless=lambda n: None if n.attrs.axis == n.output.rank - 1 else "it is not along the last axis")
 def _softmax(blob: Blob, node: Node) -> Encoded:
     return "Softmax", {"input": blob.operand(node.inputs[0])}
 
 
-def _mean_refusal(node: Node) -> str | None:
-    if any(lower(node.inputs[0].shape[axis]) < 1 for axis in node["axes"]):
+def _mean_refusal(node: Node[Reduce]) -> str | None:
+    if any(lower(node.inputs[0].shape[axis]) < 1 for axis in node.attrs.axes):
         return "it may be a mean of nothing"
     return None if is_pooled(node) else "it is over other axes"
 
 
-def is_pooled(mean: Node) -> bool:
+def is_pooled(mean: Node[Reduce]) -> bool:
     """Whether the mean is over just the two axes before the last."""
     shape = mean.inputs[0].shape
     pooled = {len(shape) - 3, len(shape) - 2}
-    return len(shape) >= 3 and set(mean["axes"]) == {axis for axis in pooled if shape[axis] != 1}
+    return len(shape) >= 3 and set(mean.attrs.axes) == {axis for axis in pooled if shape[axis] != 1}
 
 
 @encodes(ops.MEAN, unless=_mean_refusal)
@@ -151,67 +164,75 @@ def _mean(blob: Blob, node: Node) -> Encoded:
     return "GlobalAvgPooling2d", {"input": blob.operand(node.inputs[0]), "flags": schema.KEEP_DIMS}
 
 
-def _reshape_refusal(node: Node) -> str | None:
-    return "XNNPACK can infer only one size" if sum(not isinstance(dim, int) for dim in node["shape"]) > 1 else None
+def _reshape_refusal(node: Node[Shaped]) -> str | None:
+    return "XNNPACK can infer only one size" if sum(not isinstance(dim, int) for dim in node.attrs.shape) > 1 else None
 
 
 @encodes(ops.RESHAPE, unless=_reshape_refusal)
-def _reshape(blob: Blob, node: Node) -> Encoded:
-    shape = [dim if isinstance(dim, int) else 0 for dim in node["shape"]]
+def _reshape(blob: Blob, node: Node[Shaped]) -> Encoded:
+    shape = [dim if isinstance(dim, int) else 0 for dim in node.attrs.shape]
     return "StaticReshape", {"rank": len(shape), "shape": shape, "input": blob.operand(node.inputs[0])}
 
 
 @encodes(ops.PERMUTE)
-def _permute(blob: Blob, node: Node) -> Encoded:
-    return "StaticTranspose", {"rank": node.output.rank, "order": node["order"], "input": blob.operand(node.inputs[0])}
+def _permute(blob: Blob, node: Node[Permute]) -> Encoded:
+    return "StaticTranspose", {
+        "rank": node.output.rank,
+        "order": node.attrs.order,
+        "input": blob.operand(node.inputs[0]),
+    }
 
 
-def _slice_refusal(node: Node) -> str | None:
-    start, length = node["start"], node["length"]
-    if node["step"] != 1:
+def _slice_refusal(node: Node[Slice]) -> str | None:
+    start, length = node.attrs.start, node.attrs.length
+    if node.attrs.step != 1:
         return "XNNPACK cannot slice with a step"
     if not isinstance(start, int) or not (
-        isinstance(length, int) or same(start + length, node.inputs[0].shape[node["axis"]])
+        isinstance(length, int) or same(start + length, node.inputs[0].shape[node.attrs.axis])
     ):
         return "its window is known only at run time"
     return None
 
 
 @encodes(ops.SLICE, unless=_slice_refusal)
-def _slice(blob: Blob, node: Node) -> Encoded:
+def _slice(blob: Blob, node: Node[Slice]) -> Encoded:
     # Sizes are bounds, which XNNPACK clamps to what there is.
-    offsets = ops.with_dim((0,) * node.output.rank, node["axis"], node["start"])
+    offsets = ops.with_dim((0,) * node.output.rank, node.attrs.axis, node.attrs.start)
     fields = {"rank": node.output.rank, "offsets": offsets, "sizes": node.output.type.bounds}
     return "StaticSlice", fields | {"input": blob.operand(node.inputs[0])}
 
 
-def _pad_refusal(node: Node) -> str | None:
-    if not all(isinstance(n, int) for pair in node["pads"] for n in pair) or not isinstance(node["value"], int | float):
+def _pad_refusal(node: Node[Pad]) -> str | None:
+    if not all(isinstance(n, int) for pair in node.attrs.pads for n in pair) or not isinstance(
+        node.attrs.value, int | float
+    ):
         return "its padding is known only at run time"
     return "it may pad an empty tensor" if lower(node.inputs[0].numel) < 1 and _pads_all_empty(node) else None
 
 
-def _pads_all_empty(node: Node) -> bool:
-    return any(lower(dim) < 1 and pair != (0, 0) for dim, pair in zip(node.inputs[0].shape, node["pads"], strict=True))
+def _pads_all_empty(node: Node[Pad]) -> bool:
+    return any(
+        lower(dim) < 1 and pair != (0, 0) for dim, pair in zip(node.inputs[0].shape, node.attrs.pads, strict=True)
+    )
 
 
 @encodes(ops.PAD, unless=_pad_refusal)
-def _pad(blob: Blob, node: Node) -> Encoded:
-    before, after = zip(*node["pads"], strict=True)
-    fields = {"before": before, "after": after, "value": float(torch.tensor(float(node["value"])))}
+def _pad(blob: Blob, node: Node[Pad]) -> Encoded:
+    before, after = zip(*node.attrs.pads, strict=True)
+    fields = {"before": before, "after": after, "value": float(torch.tensor(float(lower(node.attrs.value))))}
     return "StaticConstantPad", fields | {"input": blob.operand(node.inputs[0])}
 
 
 @encodes(ops.CONCAT)
-def _concat(blob: Blob, node: Node) -> Encoded:
+def _concat(blob: Blob, node: Node[Along]) -> Encoded:
     inputs = {f"input{index}": blob.operand(x) for index, x in enumerate(node.inputs)}
-    return f"Concatenate{len(inputs)}", {"axis": node["axis"], **inputs}
+    return f"Concatenate{len(inputs)}", {"axis": node.attrs.axis, **inputs}
 
 
 @encodes(ops.MATMUL)
-def _matmul(blob: Blob, node: Node) -> Encoded:
+def _matmul(blob: Blob, node: Node[Matmul]) -> Encoded:
     x, y = map(blob.operand, node.inputs)
-    return "BatchMatrixMultiply", {"input": x, "other": y, "flags": schema.TRANSPOSE_B * node["transpose_b"]}
+    return "BatchMatrixMultiply", {"input": x, "other": y, "flags": schema.TRANSPOSE_B * node.attrs.transpose_b}
 
 
 def _parameters(blob: Blob, node: Node, kind: str, weight: Value, use: object) -> dict[str, int]:
@@ -228,28 +249,31 @@ def _linear(blob: Blob, node: Node) -> Encoded:
     return "FullyConnected", _parameters(blob, node, "FullyConnected", node.inputs[1], "linear")
 
 
-def image_refusal(node: Node) -> str | None:
+def image_refusal(node: Node[Image]) -> str | None:
     """Why a convolution, pooling or resizing cannot be delegated, whatever its layout."""
     x, *parameters = node.inputs
     if not all(part.is_constant or (part.rank > 1 and stored(part)) for part in parameters):
         return "its weights are known only at run time"
-    if not isinstance(x.shape[-1 if node["channels_last"] else 1], int):
+    if not isinstance(x.shape[-1 if node.attrs.channels_last else 1], int):
         return "its number of channels is known only at run time"
-    if node.op is ops.CONV_TRANSPOSE and any(e >= s for e, s in zip(node["extra"], node["stride"], strict=True)):
+    attrs = node.attrs
+    if isinstance(attrs, Conv) and any(
+        extra >= stride for extra, stride in zip(attrs.extra, attrs.stride, strict=False)
+    ):
         return "its output padding is as long as its stride"
-    if node.op is ops.MAX_POOL and node["dilation"] != (1, 1) and any(map(sum, node["pads"])):
+    if isinstance(attrs, Pool) and attrs.dilation != (1, 1) and any(map(sum, attrs.pads)):
         return "XNNPACK pads a dilated window with the nearest element"
     return None
 
 
-def _layout_refusal(node: Node) -> str | None:
-    return image_refusal(node) or (None if node["channels_last"] else "its channels are not last")
+def _layout_refusal(node: Node[Image]) -> str | None:
+    return image_refusal(node) or (None if node.attrs.channels_last else "its channels are not last")
 
 
-def _geometry(node: Node, window: tuple[Any, ...]) -> dict[str, int]:
-    (top, bottom), (left, right) = node["pads"]
+def _geometry(node: Node[Conv | Pool], window: tuple[Any, ...]) -> dict[str, int]:
+    (top, bottom), (left, right) = node.attrs.pads
     names = "height", "width", "stride_height", "stride_width", "dilation_height", "dilation_width"
-    sizes = dict(zip(names, (*window, *node["stride"], *node["dilation"]), strict=True))
+    sizes = dict(zip(names, (*window, *node.attrs.stride, *node.attrs.dilation), strict=True))
     return {"top": top, "right": right, "bottom": bottom, "left": left, **sizes}
 
 
@@ -258,14 +282,14 @@ def _arranged(weight: Value, shape: tuple[Any, ...], arrange: Callable[[torch.Te
     return Value(type, weight=Weight(type, arrange, [weight.weight]))
 
 
-def convolution(node: Node, weight: Value, depthwise: bool = True) -> tuple[str, dict[str, int], Value]:
+def convolution(node: Node[Conv], weight: Value, depthwise: bool = True) -> tuple[str, dict[str, int], Value]:
     """The kind of node, its fields but for the tensors, and its filter."""
-    groups = node["groups"]
+    groups = node.attrs.groups
     inputs, outputs, window = upper(node.inputs[0].shape[3]) // groups, node.output.shape[3], weight.shape[2:]
     fields = _geometry(node, window) | {"group_inputs": inputs, "group_outputs": outputs // groups, "groups": groups}
     if node.op is ops.CONV_TRANSPOSE:
         kind = "ConvTranspose2d"
-        fields |= dict(zip(("extra_height", "extra_width"), node["extra"], strict=True))
+        fields |= dict(zip(("extra_height", "extra_width"), node.attrs.extra, strict=True))
         filter = _arranged(
             weight,
             (outputs, *window, inputs),
@@ -279,22 +303,22 @@ def convolution(node: Node, weight: Value, depthwise: bool = True) -> tuple[str,
 
 
 @encodes(ops.CONV, ops.CONV_TRANSPOSE, unless=_layout_refusal, clamps=True)
-def _conv(blob: Blob, node: Node) -> Encoded:
+def _conv(blob: Blob, node: Node[Conv]) -> Encoded:
     kind, fields, filter = convolution(node, node.inputs[1])
     return kind, fields | _parameters(blob, node, kind, filter, (kind, fields))
 
 
 @encodes(ops.MAX_POOL, ops.AVG_POOL, unless=_layout_refusal, clamps=True)
-def _pool(blob: Blob, node: Node) -> Encoded:
+def _pool(blob: Blob, node: Node[Pool]) -> Encoded:
     kind = "MaxPooling2d" if node.op is ops.MAX_POOL else "AvgPooling2d"
-    return kind, _geometry(node, node["window"]) | {"input": blob.operand(node.inputs[0])}
+    return kind, _geometry(node, node.attrs.window) | {"input": blob.operand(node.inputs[0])}
 
 
 @encodes(ops.RESIZE_BILINEAR, unless=_layout_refusal)
-def _resize(blob: Blob, node: Node) -> Encoded:
+def _resize(blob: Blob, node: Node[Resize]) -> Encoded:
     fields = {
-        "height": node["size"][0],
-        "width": node["size"][1],
-        "flags": schema.ALIGN_CORNERS * node["align_corners"],
+        "height": node.attrs.size[0],
+        "width": node.attrs.size[1],
+        "flags": schema.ALIGN_CORNERS * node.attrs.align_corners,
     }
     return "StaticResizeBilinear2D", fields | {"input": blob.operand(node.inputs[0])}

@@ -8,8 +8,9 @@ from ptec.backends.aliases import is_free
 from ptec.backends.xnnpack import exactness, nodes
 from ptec.backends.xnnpack.barriers import is_barrier
 from ptec.backends.xnnpack.blob import Blob
+from ptec.backends.xnnpack.plain import plain
 from ptec.ir import Block, Function, Node
-from ptec.ops.calls import Operand
+from ptec.ops.calls import DelegateCall, KernelCall, Operand
 from ptec.passes.needs import Needs
 from ptec.passes.schedule import IN_PLACE
 from ptec.pte.notes import Fallback
@@ -31,7 +32,7 @@ def _zeros(function: Function, sizes: Sequence[Dim]) -> set[Dim]:
 
 def _fragile(function: Function, node: Node) -> set[Dim]:
     """The sizes at whose 0 XNNPACK fails, where it should do nothing."""
-    op = nodes.plain(node)
+    op = plain(node)
     if op in ops.IMAGE_LAYERS:  # With no images, it takes their height and width from uninitialized memory.
         return _zeros(function, node.output.shape[:1])
     if op in _NEEDS_ELEMENTS:
@@ -72,7 +73,7 @@ def _groups(
                 groups[-1].add(node)
             continue
         if reason and node.op not in _BOOKKEEPING and not is_free(node):
-            name = node["kernel"].name if "kernel" in node.attrs else node.op.name
+            name = node.attrs.kernel.name if isinstance(node.attrs, KernelCall) else node.op.name
             fallbacks.append(Fallback(name, reason, node.origin))
         # What writes in place must stay after the group, which may read the old contents.
         if follows or node.regions or (node.op in IN_PLACE and node.inputs[0].users.keys() & members):
@@ -99,11 +100,11 @@ def _call_instead(function: Function, group: list[Node]) -> None:
     outputs = [node.output for node in group if not members.issuperset(node.output.users) or is_barrier(node.output)]
     blob = Blob(outputs)
     nodes.encode(blob, group, outputs)
-    attrs = {"payload": blob.finish(), "arguments": tuple(map(Operand, range(len(blob.inputs))))}
-    attrs["origins"] = tuple(value.node.origin for value in outputs if value.node)
-    if fragile := {size for node in group for size in _fragile(function, node)}:
-        attrs["unless_zero"] = product(sorted(fragile, key=str))
-    products = tuple(node.origin for node in group if nodes.plain(node) in _PRODUCTS)
+    payload, arguments = blob.finish(), tuple(map(Operand, range(len(blob.inputs))))
+    origins = tuple(value.node.origin for value in outputs if value.node)
+    fragile = {size for node in group for size in _fragile(function, node)}
+    attrs = DelegateCall(payload, arguments, origins, product(sorted(fragile, key=str)) if fragile else None)
+    products = tuple(node.origin for node in group if plain(node) in _PRODUCTS)
     origin = replace(products[0], products=products) if products else group[0].origin
     call = Node(ops.DELEGATE, blob.inputs, [value.type for value in outputs], attrs, origin)
     call.move_before(group[0])

@@ -10,16 +10,18 @@ from ptec import ops
 from ptec.backends import quantized as arithmetic
 from ptec.backends.xnnpack import nodes, quantized_layers
 from ptec.backends.xnnpack.fused import Operand, fuse, is_usable
+from ptec.backends.xnnpack.plain import grid_of
 from ptec.dtypes import DType
-from ptec.ir import Function, Node, Value
+from ptec.ir import Function, Node, Op, Value
 from ptec.ops import Builder
-from ptec.ops.quantized import DEQUANTIZE, QUANTIZE, Grid, stored
+from ptec.ops.attributes import Clamp, Pad
+from ptec.ops.quantized import DEQUANTIZE, QUANTIZE, Grid, OnGrid, stored
 from ptec.passes import Rules, merge_duplicates, remove_dead, rewrite
 from ptec.target import Target
 
 _INTEGER, _CONVERSIONS = Rules(), Rules()
 # These give the same result before rounding as after it. So does padding with zeros.
-_SELECTIONS = (ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.MAX_POOL, ops.PAD, ops.CONCAT)
+_SELECTIONS: tuple[Op, ...] = (ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.MAX_POOL, ops.PAD, ops.CONCAT)
 
 
 def _is_native(grid: Grid, x: Value) -> bool:
@@ -30,7 +32,7 @@ def _is_native(grid: Grid, x: Value) -> bool:
 def _codes(x: Value) -> Operand | None:
     """The codes that `x` was converted from."""
     if node := x.made_by(DEQUANTIZE):
-        codes, grid = node.inputs[0], node["grid"]
+        codes, grid = node.inputs[0], node.attrs.grid
     elif (weight := stored(x)) and weight.scales.numel == 1:
         zero = weight.zeros.weight.scalar if weight.zeros else 0
         codes, grid = weight.codes, Grid(weight.scales.weight.scalar, int(zero), weight.codes.dtype)
@@ -39,16 +41,16 @@ def _codes(x: Value) -> Operand | None:
     else:
         return None
     # To XNNPACK a tensor has one grid, so it cannot be read on another than it was written on.
-    is_as_written = not codes.node or codes.node.attrs.get("grid", grid) == grid
+    is_as_written = not codes.node or grid_of(codes.node) in (None, grid)
     return Operand(codes, grid) if is_as_written and _is_native(grid, codes) else None
 
 
 def _selected(b: Builder, node: Node, operands: list[Value], grid: Grid) -> Value | None:
-    if node.op is ops.PAD and node["value"] != 0:
+    if isinstance(node.attrs, Pad) and node.attrs.value != 0:
         return None
     if not nodes.refusal(node):
         return fuse(b, node, [Operand(x, grid) for x in operands], grid)
-    return b.respell(operands[0], node["shape"]) if node.op is ops.RESHAPE else None  # Free, outside the delegate.
+    return b.respell(operands[0], node.output.shape) if node.op is ops.RESHAPE else None  # Free, outside the delegate.
 
 
 @_INTEGER.on(*_SELECTIONS)
@@ -60,16 +62,16 @@ def select_codes(b: Builder, node: Node) -> Value | None:
     return selected and b.build(DEQUANTIZE, selected, grid=grid)
 
 
-def _clamped(b: Builder, clamp: Node, grid: Grid) -> Value | None:
+def _clamped(b: Builder, clamp: Node[Clamp], grid: Grid) -> Value | None:
     least, most = map(grid.number, grid.codes)
-    lo = least if clamp["lo"] is None else max(clamp["lo"], least)
-    hi = most if clamp["hi"] is None else min(clamp["hi"], most)
+    lo = least if clamp.attrs.lo is None else max(clamp.attrs.lo, least)
+    hi = most if clamp.attrs.hi is None else min(clamp.attrs.hi, most)
     if not hi - lo > grid.scale:
         return None
     codes = b.build(QUANTIZE, *clamp.inputs, grid=grid)
     if (lo, hi) == (least, most):
         return codes
-    return fuse(b, clamp, [Operand(codes, grid)], grid, attrs=(("lo", lo), ("hi", hi)))
+    return fuse(b, clamp, [Operand(codes, grid)], grid, attrs=Clamp(lo, hi))
 
 
 def _can_rescale(node: Node, scales: list[float], result: float) -> bool:
@@ -90,8 +92,8 @@ def _mean_as_product(b: Builder, mean: Node) -> Value | None:
 
 
 @_INTEGER.on(QUANTIZE)
-def compute_codes(b: Builder, node: Node) -> Value | None:
-    [x], grid = node.inputs, node["grid"]
+def compute_codes(b: Builder, node: Node[OnGrid]) -> Value | None:
+    [x], grid = node.inputs, node.attrs.grid
     if not _is_native(grid, x):
         return None
     if (same := _codes(x)) and same.grid == grid:
@@ -100,8 +102,8 @@ def compute_codes(b: Builder, node: Node) -> Value | None:
         return None
     if source.op in _SELECTIONS:
         return _selected(b, source, [b.build(QUANTIZE, part, grid=grid) for part in source.inputs], grid)
-    if source.op is ops.CLAMP:
-        return _clamped(b, source, grid)
+    if clamp := source.matching(ops.CLAMP):
+        return _clamped(b, clamp, grid)
     operands = [_codes(part) for part in source.inputs]
     if operands[0] and source.op is ops.MEAN and not x.type.is_static:
         mean = _mean_as_product(b, source)
@@ -115,8 +117,8 @@ def compute_codes(b: Builder, node: Node) -> Value | None:
 
 
 @_CONVERSIONS.on(QUANTIZE)
-def convert_to_codes(b: Builder, node: Node) -> Value | None:
-    [x], grid = node.inputs, node["grid"]
+def convert_to_codes(b: Builder, node: Node[OnGrid]) -> Value | None:
+    [x], grid = node.inputs, node.attrs.grid
     return fuse(b, node, [Operand(x)], grid, ops.CAST) if _is_native(grid, x) else None
 
 

@@ -11,6 +11,7 @@ from ptec.dtypes import DType
 from ptec.errors import PtecWarning
 from ptec.ir import Node, Value
 from ptec.ops import Builder
+from ptec.ops.attributes import Permute
 from ptec.ops.quantized import DECODE, ROUND, Grid, Stored, split_into_blocks, stored
 from ptec.passes import Rules
 from ptec.shapes import upper
@@ -22,12 +23,13 @@ _LARGEST_BIAS = 1 << 30  # The products are added to it, in 32 bits.
 
 
 def _channel_scales(layer: Node, weight: Stored) -> torch.Tensor | None:
-    axis = int(layer.op is ops.CONV_TRANSPOSE)
+    transposed = layer.matching(ops.CONV_TRANSPOSE)
+    axis = 1 if transposed else 0
     channels = weight.codes.type.bounds[axis]
     if weight.scales.numel != weight.scales.shape[axis] or weight.scales.numel not in (1, channels):
         return None
     scales: torch.Tensor = weight.scales.weight.tensor().float().flatten().expand(channels)
-    return scales.repeat(layer["groups"] if axis else 1)
+    return scales.repeat(transposed.attrs.groups if transposed else 1)
 
 
 def _filter(b: Builder, layer: Node, dynamic: bool) -> Filter | None:
@@ -56,11 +58,10 @@ def _ones(b: Builder, shape: tuple[int, ...], scale: float) -> Value:
 def _as_layer(b: Builder, node: Node) -> Node | None:
     """An average is a layer whose codes are all 1. XNNPACK has no integer kernel of its own for these two."""
     x = node.inputs[0]
-    if node.op is ops.AVG_POOL and not nodes.refusal(node) and not any(map(sum, node["pads"])):
-        channels, (height, width) = x.type.bounds[3], node["window"]
-        attrs = {name: value for name, value in node.attrs.items() if name != "window"}
+    if (pool := node.matching(ops.AVG_POOL)) and not nodes.refusal(node) and not any(map(sum, pool.attrs.pads)):
+        channels, (height, width) = x.type.bounds[3], pool.attrs.window
         ones = _ones(b, (channels, 1, height, width), 1 / (height * width))
-        return b.build(ops.CONV, x, ones, groups=channels, **attrs).node
+        return b.apply(ops.CONV, pool.attrs.as_depthwise(channels), x, ones).node
     if node.op is ops.LINEAR and (weight := node.inputs[1]).is_constant and weight.shape[0] == 1:
         least, most = map(float, weight.weight.tensor().aminmax())
         return b.linear(x, _ones(b, weight.type.bounds, most), *node.inputs[2:]).node if least == most else None
@@ -90,15 +91,17 @@ def _before_rounding(b: Builder, x: Value, by_rows: bool) -> Value | None:
     That has a grid for each row of a linear layer's input, and for each image of a convolution's.
     """
     if rounding := x.made_by(ROUND):
-        scheme = rounding["scheme"]
-        return rounding.inputs[0] if scheme.hi - scheme.lo in (254, 255) and (by_rows or rounding["whole"]) else None
-    if not (move := x.made_by(ops.RESHAPE, ops.PERMUTE)):
+        scheme = rounding.attrs.scheme
+        return rounding.inputs[0] if scheme.hi - scheme.lo in (254, 255) and (by_rows or rounding.attrs.whole) else None
+    move: Node | None = x.made_by(ops.RESHAPE, ops.PERMUTE)
+    if not move:
         return None
-    keeps_rows = (
-        move["order"][-1] == x.rank - 1 if move.op is ops.PERMUTE else move.inputs[0].shape[-1:] == x.shape[-1:]
-    )
+    if isinstance(move.attrs, Permute):
+        keeps_rows = move.attrs.order[-1] == x.rank - 1
+    else:
+        keeps_rows = move.inputs[0].shape[-1:] == x.shape[-1:]
     source = _before_rounding(b, move.inputs[0], by_rows and keeps_rows)
-    return source and b.build(move.op, source, **move.attrs)
+    return source and b.copy(move, source)
 
 
 @RULES.on(ops.LINEAR)
@@ -145,7 +148,7 @@ def float_convolution(b: Builder, node: Node) -> Value | None:
         return (blocks * scales.reshape(spread)).reshape(codes.shape)
 
     _warn("convolution", "stored as float32")
-    return b.build(node.op, x, b.derive(decoded.type, decode, *weight.parts), *bias, **node.attrs)
+    return b.copy(node, x, b.derive(decoded.type, decode, *weight.parts), *bias)
 
 
 def _warn(layer: str, outcome: str) -> None:

@@ -53,10 +53,10 @@ def _rounded(b: Importer, codes: Value, counts: Shape, scales: Value, zeros: Val
     encode, choice = codes.made_by(ENCODE), _source(scales).made_by(CHOOSE_GRID)
     if not encode or not choice or not zeros:
         return None
-    (x, *used), scheme = encode.inputs, choice["scheme"]
+    (x, *used), scheme = encode.inputs, choice.attrs.scheme
     if tuple(map(_source, (*used, scales, zeros))) != choice.outputs * 2 or _source(x) is not _source(choice.inputs[0]):
         return None
-    if (encode["lo"], encode["hi"]) != scheme[:2] or not counts == used[0].shape == choice.outputs[0].shape:
+    if (encode.attrs.lo, encode.attrs.hi) != scheme[:2] or not counts == used[0].shape == choice.outputs[0].shape:
         return None
     by_rows = counts == (*x.shape[:-1], 1)
     return b.build(ROUND, x, scheme=scheme, whole=not by_rows) if by_rows or set(counts) == {1} else None
@@ -121,7 +121,7 @@ def dequantize_per_tensor(
         scale, zero = b.scalar(scale, DType.float32), b.scalar(zero, DType.float32)
         return _decoded(b, codes, (1,) * codes.rank, scale, zero, dtype, lo, hi)
     grid = Grid(scale, int(zero), dtype)
-    if dtype is DType.uint8 and (source := codes.made_by(QUANTIZE)) and source["grid"] == grid:
+    if dtype is DType.uint8 and (source := codes.made_by(QUANTIZE)) and source.attrs.grid == grid:
         grid = Grid(scale, grid.zero - 128, DType.int8)  # The same numbers, in the type that goes with signed weights.
         codes = b.build(QUANTIZE, *source.inputs, grid=grid)
     return b.build(DEQUANTIZE, codes, grid=grid)
