@@ -8,7 +8,7 @@ from executorch.runtime import Runtime
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ptec
-from ptec import ir
+from ptec.passes.runner import verifying
 from ptec.pte import reader
 from ptec.pte.model import DelegateCall, KernelCall
 from ptec.pte.verify import verify
@@ -44,8 +44,8 @@ def exported(model, example, dims=None):
 
 
 def compiled(source, **options):
-    """With the IR verified after every stage, and the file after it is written."""
-    program = ptec.compile(source, _observer=lambda stage, function: ir.verify(function, stage), **options)
+    """With the IR verified after every pass, and the file after it is written."""
+    program = ptec.compile(source, _listeners=[verifying], **options)
     assert verify(reader.from_bytes(program.to_bytes())) == []
     return program
 

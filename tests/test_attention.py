@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -6,37 +8,51 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 import ptec
 from ptec import ops
-from ptec.backends import attention
-from tests.support import check, exported, instructions
+from ptec.target.profile import Profile
+from tests import support
+from tests.support import compiled, exported, instructions
 
 batch, queries, keys = Dim("batch", min=1, max=3), Dim("queries", min=1, max=6), Dim("keys", min=1, max=7)
 SIZES = ((2, 4, 5), (3, 6, 7), (1, 1, 1))
 DIMS = [{0: batch, 2: queries}, {0: batch, 2: keys}, {0: batch, 2: keys}]
 
 
-@pytest.fixture(params=["whole", "by groups", "by heads", "by blocks"], autouse=True)
-def way(request, monkeypatch):
-    """Small tensors are made to take the paths of large ones."""
-    head = 3 * 6 * 7 * 4
-    monkeypatch.setattr(attention, "_CACHED_BYTES", {"whole": 100 * head, "by groups": 2 * head}.get(request.param, 1))
-    if request.param == "by blocks":
-        monkeypatch.setattr(attention, "_BLOCKED_BYTES", head // 2)
-        monkeypatch.setattr(attention, "_LEAST_QUERIES", 2)
+HEAD = 3 * 6 * 7 * 4
+# Small tensors are made to take the paths of large ones. Each comes with its number of softmax calls for four heads.
+WAYS = {
+    "whole": (Profile(), 1),
+    "by groups": (Profile(cached_score_bytes=2 * HEAD), 2),
+    "by heads": (Profile(cached_score_bytes=1), 4),
+    "by blocks": (Profile(cached_score_bytes=1, blocked_score_bytes=HEAD // 2, least_queries=2), 4),
+}
+
+
+@pytest.fixture(params=WAYS)
+def check(request):
     torch.manual_seed(0)
+    return partial(support.check, _profile=WAYS[request.param][0])
 
 
 def operands(b, rows, columns, key_heads=4):
     return torch.randn(b, 4, rows, 3), torch.randn(b, key_heads, columns, 3), torch.randn(b, key_heads, columns, 2)
 
 
-def test_causal_with_grouped_queries():
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_is_taken(way):
+    profile, softmaxes = WAYS[way]
+    calls = instructions(compiled(exported(attend, operands(*SIZES[0]), DIMS), backend="portable", _profile=profile))
+    assert calls.count("aten::_softmax.out") == softmaxes
+    assert ("aten::index_put_" in calls) == (way == "by blocks")
+
+
+def test_causal_with_grouped_queries(check):
     calls = [operands(*size, key_heads=2) for size in SIZES]
     program = check(lambda *qkv: attend(*qkv, is_causal=True, enable_gqa=True), *calls, dims=DIMS).program
     assert "aten::bmm.out" in instructions(program)
 
 
 @pytest.mark.parametrize("additive", [False, True])
-def test_a_fully_masked_row_gives_zeros(additive):
+def test_a_fully_masked_row_gives_zeros(check, additive):
     def mask(b, rows, columns):
         visible = torch.rand(b, 4 if additive else 1, rows, columns) > 0.4
         visible[0, :, 0] = False
@@ -46,7 +62,7 @@ def test_a_fully_masked_row_gives_zeros(additive):
     check(attend, *calls, dims=[*DIMS, {0: batch, 2: queries, 3: keys}])
 
 
-def test_written_out_attention_with_repeated_keys_is_recognized():
+def test_written_out_attention_with_repeated_keys_is_recognized(check):
     def model(q, k, v, hidden):
         k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
         return (q @ k.mT / 3**0.5).masked_fill(hidden, -1e9).softmax(-1) @ v
@@ -57,7 +73,7 @@ def test_written_out_attention_with_repeated_keys_is_recognized():
     program = check(model, *calls, dims=dims, backends=["xnnpack"]).program
     assert not {"aten::bmm.out", "aten::expand_copy.out"} & set(instructions(program))
     seen = set()
-    ptec.compile(exported(model, calls[0], dims), _observer=lambda _, f: seen.update(n.op for n in f.body.walk()))
+    ptec.compile(exported(model, calls[0], dims), _listeners=[lambda _, f: seen.update(n.op for n in f.body.walk())])
     assert ops.ATTENTION in seen
 
 
@@ -73,7 +89,7 @@ FILLS = {
 
 
 @pytest.mark.parametrize("name", FILLS)
-def test_filled_scores_are_gone(name):
+def test_filled_scores_are_gone(check, name):
     def model(q, k, v, future, padding):
         return FILLS[name](q @ k.mT, future, padding).softmax(-1) @ v
 
@@ -87,7 +103,7 @@ def test_filled_scores_are_gone(name):
     check(model, *calls, dims=[*DIMS, {0: queries, 1: keys}, {0: keys}])
 
 
-def test_layers_share_their_mask():
+def test_layers_share_their_mask(check):
     class Encoder(nn.Module):
         def __init__(self):
             super().__init__()

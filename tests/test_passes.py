@@ -15,7 +15,7 @@ from tests.support import check, exported, instructions
 batch, steps = Dim("batch", min=1, max=3), Dim("steps", min=1, max=9)
 
 
-def left_of(model, *calls, dims=None, stage="prepare"):
+def left_of(model, *calls, dims=None, stage="schedule"):
     check(model, *calls, dims=dims)
     counts = Counter()
 
@@ -23,7 +23,7 @@ def left_of(model, *calls, dims=None, stage="prepare"):
         if name == stage:
             counts.update(node.op.name for node in function.body.walk() if node.op is not ops.GUARD)
 
-    ptec.compile(exported(model, calls[0] if isinstance(calls[0], tuple) else calls[:1], dims), _observer=observe)
+    ptec.compile(exported(model, calls[0] if isinstance(calls[0], tuple) else calls[:1], dims), _listeners=[observe])
     return counts
 
 
@@ -51,7 +51,7 @@ def test_dead_and_repeated_work_goes():
         x.exp()
         return x.tanh() + x.tanh().clone() * 1
 
-    assert left_of(model, torch.randn(3), stage="optimize") == {"tanh": 1, "add": 1}
+    assert left_of(model, torch.randn(3), stage="simplify") == {"tanh": 1, "add": 1}
 
 
 def test_constants_are_folded_unless_that_bloats_the_file():
@@ -59,7 +59,7 @@ def test_constants_are_folded_unless_that_bloats_the_file():
         small, large = torch.arange(4.0).sin(), torch.arange(600.0)
         return x * small, (large[:, None] * large).sum() + x
 
-    assert left_of(model, torch.randn(4), stage="optimize") == {"mul": 2, "sum": 2, "reshape": 1, "add": 1}
+    assert left_of(model, torch.randn(4), stage="simplify") == {"mul": 2, "sum": 2, "reshape": 1, "add": 1}
 
 
 def test_transposes_cancel_across_reshapes_and_elementwise_work():
@@ -68,7 +68,7 @@ def test_transposes_cancel_across_reshapes_and_elementwise_work():
         return heads.reshape(x.shape[0], 2, -1, 2).transpose(1, 2).flatten(2)
 
     calls = [torch.randn(b, n, 4) for b, n in ((2, 5), (3, 9), (1, 1))]
-    assert left_of(model, *calls, dims=[{0: batch, 1: steps}], stage="optimize")["permute"] == 0
+    assert left_of(model, *calls, dims=[{0: batch, 1: steps}], stage="simplify")["permute"] == 0
 
 
 def test_broadcasts_are_not_materialized():
@@ -112,7 +112,7 @@ def test_the_ir_prints_and_a_broken_one_is_caught():
         ir.verify(function, stage)
 
     with pytest.raises(AssertionError, match="After import: add .* not defined before it"):
-        ptec.compile(exported(lambda x: x.tanh() + 1.5, (torch.randn(3, 2),), [{0: steps}]), _observer=observe)
+        ptec.compile(exported(lambda x: x.tanh() + 1.5, (torch.randn(3, 2),), [{0: steps}]), _listeners=[observe])
 
 
 def test_long_sums_keep_their_precision():

@@ -38,10 +38,10 @@ def conversions(program, **options):
     counts = []
 
     def count(stage, function):
-        if stage == "prepare":
+        if stage == "schedule":
             counts.append(sum(node.attrs.get("plain") is ptec.ops.CAST for node in function.body.walk()))
 
-    ptec.compile(program, _observer=count, **options)
+    ptec.compile(program, _listeners=[count], **options)
     return counts[0]
 
 

@@ -54,7 +54,7 @@ def test_a_long_computation_on_a_number():
 def stages_before_refusal(program, match, **options):
     stages = []
     with pytest.raises(ShapeError, match=match):
-        ptec.compile(program, _observer=lambda stage, _: stages.append(stage), **options)
+        ptec.compile(program, _listeners=[lambda stage, _: stages.append(stage)], **options)
     return stages
 
 

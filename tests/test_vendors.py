@@ -16,6 +16,8 @@ from torch.export import Dim
 
 import ptec
 from ptec import exir, vendors
+from ptec.backends.portable import PORTABLE
+from ptec.backends.xnnpack import XNNPACK
 from ptec.versions import check_pair
 from tests.emulation import Emulated
 from tests.support import Loaded, assert_same, check, compiled, exported, instructions
@@ -231,15 +233,15 @@ class Configured(XnnpackPartitioner):
     ],
 )
 def test_stocks_xnnpack_partitioners_select_our_backend(make):
-    assert vendors.split_backend(make()) == ([], True)
+    assert vendors.split_backend(make()) == ([], XNNPACK)
 
 
 def test_an_xnnpack_partitioner_that_asks_for_more_runs_through_stock():
     first, vulkan = XnnpackPartitioner(), VulkanPartitioner()
-    assert vendors.split_backend([first, vulkan]) == ([first, vulkan], False)
-    assert vendors.split_backend([vulkan, first]) == ([vulkan], True)
+    assert vendors.split_backend([first, vulkan]) == ([first, vulkan], PORTABLE)
+    assert vendors.split_backend([vulkan, first]) == ([vulkan], XNNPACK)
     unpacked = XnnpackPartitioner(force_non_static_weights_for_f32_linear=True)
-    assert vendors.split_backend(unpacked) == ([unpacked], False)
+    assert vendors.split_backend(unpacked) == ([unpacked], PORTABLE)
 
 
 @pytest.mark.parametrize("backend", ["vulkan", None, XnnpackPartitioner, ["xnnpack", VulkanPartitioner()]])

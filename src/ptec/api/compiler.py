@@ -1,23 +1,25 @@
 """`ptec.compile`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from ptec import frontend, vendors
-from ptec.api.pipeline import Observer, Settings, build
+from ptec.api.pipeline import Settings, build
 from ptec.api.program import Program
 from ptec.emit import EmitOptions
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
 from ptec.frontend.constants import constant_method
 from ptec.passes.quantize import RECIPES
+from ptec.passes.runner import Listener
 from ptec.pte import input_names
 from ptec.target import Target
 from ptec.target.build import Operators
+from ptec.target.profile import Profile
 
 Exported = ExportedProgram | str | os.PathLike[str]
 Source = torch.nn.Module | Exported | Mapping[str, Exported]
@@ -74,7 +76,8 @@ def compile(
     alignment: int = 16,
     unplanned: Iterable[str] = (),
     memory_budget: int | None = None,
-    _observer: Observer = lambda _stage, _function: None,
+    _listeners: Sequence[Listener] = (),
+    _profile: Profile | None = None,
 ) -> Program:
     """Compiles a model for the ExecuTorch runtime. Neither the module nor the exported program is changed.
 
@@ -93,12 +96,12 @@ def compile(
         unplanned: Any of "inputs", "outputs" and "buffers", whose memory the app then provides.
         memory_budget: The most bytes that a method's planned memory may take.
     """
-    partitioners, use_xnnpack = vendors.split_backend(backend)
+    partitioners, own_backend = vendors.split_backend(backend)
     if quantize is not None and quantize not in RECIPES:
         raise PtecError(f'quantize must be "int8" or "8da4w", not {quantize!r}. For other kinds, use torchao first.')
-    target = Target(runtime, operators)
+    target = Target(runtime, operators, _profile)
     kinds = frozenset([unplanned] if isinstance(unplanned, str) else unplanned)
-    settings = Settings(use_xnnpack, target, EmitOptions(guards, alignment, kinds, memory_budget), _observer, quantize)
+    settings = Settings(own_backend, target, EmitOptions(guards, alignment, kinds, memory_budget), quantize)
     with frontend.exclusive():
         sources = exported_methods(source, args, kwargs, dynamic_shapes)
         constants = constant_methods or {}
@@ -108,4 +111,4 @@ def compile(
         for function in functions:
             function.input_tree = input_names.added(function.input_tree, [entry.name for entry in function.inputs])
         functions += [constant_method(name, value) for name, value in constants.items()]
-        return Program(*build(dict.fromkeys(functions, settings)))
+        return Program(*build(dict.fromkeys(functions, settings), _listeners))

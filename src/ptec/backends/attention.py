@@ -14,9 +14,6 @@ from ptec.passes.selective import can_be_exact
 from ptec.shapes import Dim, ceil_div, less, upper
 
 RULES = Rules()
-_CACHED_BYTES = 1 << 20  # Scores up to about this size stay in a core's own cache between the three steps.
-_BLOCKED_BYTES = 1 << 24  # One head with more goes by blocks of queries.
-_LEAST_QUERIES = 256  # In a block, since each block packs the keys again.
 _LARGEST_SCORE = 1e37
 
 
@@ -93,11 +90,11 @@ def _head_bytes(q: Value, k: Value) -> int:
     return TensorType(q.dtype, (q.shape[0], q.shape[2], k.shape[2])).max_bytes
 
 
-def _heads_per_step(q: Value, k: Value) -> int:
+def _heads_per_step(q: Value, k: Value, cache_bytes: int) -> int:
     """The most whose scores fit the cache. They must be whole groups, or an equal part of one."""
     heads, group = upper(q.shape[1]), upper(q.shape[1] // k.shape[1])
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (n % group == 0 or group % n == 0)]
-    return max((n for n in fitting if n * _head_bytes(q, k) <= _CACHED_BYTES), default=1)
+    return max((n for n in fitting if n * _head_bytes(q, k) <= cache_bytes), default=1)
 
 
 def _by_query_blocks(b: Builder, node: Node[Attention], block: int) -> Value:
@@ -136,13 +133,14 @@ def _masks(b: Builder, node: Node[Attention]) -> Masks:
 def expand_attention(b: Builder, node: Node[Attention]) -> Value:
     q, k, v = node.inputs[:3]
     _require_keys(b, q, k)
+    profile = b.target.profile
     rows, head_bytes = upper(q.shape[2]), _head_bytes(q, k)
-    if head_bytes > _BLOCKED_BYTES and rows >= 2 * _LEAST_QUERIES:
-        blocks = min(ceil_div(head_bytes, _BLOCKED_BYTES // 2), rows // _LEAST_QUERIES)
+    if head_bytes > profile.blocked_score_bytes and rows >= 2 * profile.least_queries:
+        blocks = min(ceil_div(head_bytes, profile.blocked_score_bytes // 2), rows // profile.least_queries)
         return _by_query_blocks(b, node, ceil_div(rows, blocks))
     q, masks = b.mul(q, node.attrs.scale), _masks(b, node)
     heads = q.shape[1]
-    step = _heads_per_step(q, k) if isinstance(heads, int) and heads else None
+    step = _heads_per_step(q, k, profile.cached_score_bytes) if isinstance(heads, int) and heads else None
     if step == 1:
         return _head_by_head(b, q, k, v, masks)
     if step is None or step == heads:

@@ -10,10 +10,6 @@ from ptec.passes import Rules
 from ptec.shapes import Dim, ceil_div, maximum, minimum, product, upper
 
 RULES = Rules()
-_WIDE_BYTES = 1 << 22
-_BLOCK_BYTES = 1 << 20
-# Enough rows that reading the weights again for each block costs nothing, and whole tiles of 4, 6 or 7.
-_ROW_STEP = 252
 
 
 def by_blocks(b: Builder, type: TensorType, axis: int, block: int, compute: Callable[[Dim, Dim], Value]) -> Value:
@@ -66,10 +62,11 @@ def _feed_forward(last: Node) -> tuple[Value, list[Node]] | None:
 @RULES.on(ops.LINEAR)
 def feed_forward_by_blocks(b: Builder, node: Node) -> Value | None:
     hidden, width = node.inputs[0], node.output.shape[-1]
-    rows = product(hidden.shape[:-1])
-    if hidden.type.max_bytes < _WIDE_BYTES or upper(hidden.shape[-1]) < 2 * upper(width):
+    rows, profile = product(hidden.shape[:-1]), b.target.profile
+    if hidden.type.max_bytes < profile.wide_layer_bytes or upper(hidden.shape[-1]) < 2 * upper(width):
         return None
-    block = _ROW_STEP * max(1, _BLOCK_BYTES * upper(rows) // hidden.type.max_bytes // _ROW_STEP)
+    fitting_rows = profile.block_bytes * upper(rows) // hidden.type.max_bytes
+    block = profile.row_step * max(1, fitting_rows // profile.row_step)
     if upper(rows) < 2 * block or not (found := _feed_forward(node)):
         return None
     source, nodes = found

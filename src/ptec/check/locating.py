@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, OutputKind, OutputSpec, TensorArgument
 
 from ptec.api.compiler import compile
+from ptec.backends.table import backend_that_calls
 from ptec.check.comparison import file_difference, run_file
 from ptec.check.difference import difference, result_difference
 from ptec.check.model import Call, Eager, Model
@@ -90,8 +91,8 @@ def options_like(session: Session, model: Model, given: Bounds) -> dict[str, Any
     # A bound applies to every input of that name, so it is given only where all of them have it.
     for name, axes in (item for pair in pairs for item in file_bounds(*pair, given).items()):
         bounds[name] = {axis: bound for axis, bound in axes.items() if bounds.get(name, axes).get(axis) == bound}
-    backend = "xnnpack" if any(method.delegates for method in methods.values()) else "portable"
-    return {"bounds": bounds, "quantize": model.quantize, "backend": backend}
+    backend = backend_that_calls(delegate.backend for method in methods.values() for delegate in method.delegates)
+    return {"bounds": bounds, "quantize": model.quantize, "backend": backend.name}
 
 
 class _Search:

@@ -12,15 +12,6 @@ from ptec.cli.terminal import progress, say
 from ptec.errors import PtecError
 from ptec.target import RELEASES, Target, selective
 
-# The compiler tells of a stage when it ends, and the display shows what comes next.
-_AFTER = {
-    "import": "Optimizing",
-    "optimize": "Choosing layouts",
-    "prepare": "Partitioning",
-    "delegate": "Choosing kernels",
-    "lower": "Planning the memory of",
-}
-
 
 def compile(
     source: options.Source,
@@ -67,7 +58,7 @@ def compile(
         program = compiler.compile(
             loaded.model.programs,
             constant_methods=loaded.model.constants,
-            _observer=lambda stage, function: show(f"{_AFTER.get(stage, 'Compiling')} {function.name}"),
+            _listeners=[lambda done, function: show(f"Compiling {function.name}, after: {done}")],
             **settings,
         )
         show(f"Writing {output}")

@@ -1,10 +1,10 @@
 """Giving every buffer an offset: temporaries in arena 1, and the program's state in arena 2."""
 
-from ptec.emit import limits
 from ptec.emit.method import MethodAssembler
 from ptec.emit.storage import Buffer, Home
 from ptec.errors import MemoryBudgetError
 from ptec.memory import bounds, pack
+from ptec.passes import limits
 from ptec.pte.model import Allocation
 from ptec.pte.notes import BufferNote, MethodNotes
 

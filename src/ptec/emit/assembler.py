@@ -7,11 +7,11 @@ from typing import Any
 
 from ptec import shapes
 from ptec.dtypes import DType
-from ptec.emit.limits import LARGEST_SIZE
 from ptec.emit.options import EmitOptions
 from ptec.emit.storage import Buffer, Home, Slot
 from ptec.errors import ShapeError, UnsupportedError
 from ptec.ir import Block, TensorType
+from ptec.passes.limits import LARGEST_SIZE
 from ptec.pte import model
 from ptec.pte.notes import Origin
 from ptec.target import Kernel, Target

@@ -26,7 +26,9 @@ def emit(functions: list[tuple[Function, Target, EmitOptions]]) -> tuple[Executa
     states, state_size = arenas.state_offsets(assemblers, max(a.options.alignment for a in assemblers))
     executable, notes = Executable([]), {}
     for assembler in assemblers:
-        notes[assembler.method.name] = own = MethodNotes(*_signature(assembler.function), origins=assembler.origins)
+        function = assembler.function
+        own = MethodNotes(*_signature(function), fallbacks=function.fallbacks, origins=assembler.origins)
+        notes[function.name] = own
         arenas.plan(assembler, states if assembler.states else {}, state_size, own)
         executable.methods.append(assembler.method)
         executable.named_data |= assembler.named_data

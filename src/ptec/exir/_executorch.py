@@ -9,6 +9,8 @@ from ptec import files, frontend, report
 from ptec.api.compiler import check_names
 from ptec.api.pipeline import Settings, build
 from ptec.api.program import Program
+from ptec.backends.portable import PORTABLE
+from ptec.backends.xnnpack import XNNPACK
 from ptec.errors import PtecError
 from ptec.exir import _convention, _options, _weights
 from ptec.exir._config import ExecutorchBackendConfig
@@ -38,8 +40,8 @@ def _functions(methods: dict[str, Staged], constants: dict[str, Any], planning: 
         name = function.name
         _convention.keep_output_layouts(function, programs[name], target)
         _convention.return_mutated_inputs(function, "inputs" not in options[name].unplanned)
-        functions[function] = Settings(bool(methods[name].xnnpack), target, options[name])
-    return functions | {_convention.metadata_method(*item): Settings(False, target) for item in constants.items()}
+        functions[function] = Settings(XNNPACK if methods[name].xnnpack else PORTABLE, target, options[name])
+    return functions | {_convention.metadata_method(*item): Settings(PORTABLE, target) for item in constants.items()}
 
 
 class ExecutorchProgramManager(Manager):

@@ -16,8 +16,6 @@ from ptec.frontend.complex_pairs import ComplexBuilder, part_type
 from ptec.ir import TensorType, Value
 from ptec.shapes import Dim
 
-_LONGEST_PRODUCT = 128
-
 
 def _roots(b: ComplexBuilder, rows: int, columns: int, length: int, sign: int, dtype: DType) -> Value:
     """exp(sign * 2 pi i * row * column / length), exact at the quarter turns."""
@@ -67,7 +65,7 @@ def transform(b: ComplexBuilder, x: Value, length: Dim, bins: Dim, sign: int) ->
     if not isinstance(length, int) or not isinstance(bins, int):
         return _by_convolution(b, x, length, bins, sign)
     x = windows.with_length(b, x, -1, given := shapes.upper(x.shape[-1]))
-    if given * bins <= _LONGEST_PRODUCT**2:
+    if given * bins <= b.target.profile.longest_direct_transform**2:
         return b.linear(x, _roots(b, bins, given, length, sign, x.dtype))
     factor = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
     if factor == 1:

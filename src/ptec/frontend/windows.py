@@ -9,8 +9,6 @@ from ptec.ops import Builder
 from ptec.ops.layers import to_channels_first, to_channels_last
 from ptec.shapes import Dim
 
-_MOST_UNROLLED = 4
-
 
 def per_axis(values: Sequence[int], count: int) -> tuple[int, ...]:
     return tuple(values) * count if len(values) == 1 else tuple(values)
@@ -67,7 +65,7 @@ def window_table(b: Builder, count: Dim, stride: Dim, size: Dim, dilation: Dim =
 def weighted_sum(b: Builder, x: Value, axis: int, table: Value, weights: Value) -> Value:
     """Each element along `axis` is the sum of those that a row of `table` picks, times that row of `weights`."""
     taps = table.shape[1]
-    if isinstance(taps, int) and taps <= _MOST_UNROLLED:
+    if isinstance(taps, int) and taps <= b.target.profile.most_unrolled_taps:
         picked = [(b.select(table, 1, tap), b.select(weights, 1, tap)) for tap in range(taps)]
         return reduce(b.add, [b.mul(b.take(x, axis, index), along(b, weight, axis, x)) for index, weight in picked])
     return b.reduce(ops.SUM, b.mul(b.take(x, axis, table), along(b, weights, axis, x)), [axis + 1], keep=False)

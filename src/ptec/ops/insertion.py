@@ -16,8 +16,6 @@ from ptec.pte.notes import Origin
 from ptec.shapes import Condition, Dim, Expr, Scalar, equal, lower, symbol, symbols_in, upper
 from ptec.target import Kernel, Target
 
-_FREE_BYTES = 1 << 18  # A folded result may be this large whatever it is made from.
-
 
 def _stored(value: Value) -> Value | None:
     """The constant that `value` is, or is a static broadcast of."""
@@ -77,7 +75,8 @@ class Inserter:
         stored = [value for value in map(_stored, inputs) if value]
         if len(stored) < len(inputs) or not all(type.is_static for type in types):
             return []
-        if sum(type.max_bytes for type in types) > _FREE_BYTES + sum(value.type.max_bytes for value in stored):
+        growth = sum(type.max_bytes for type in types) - sum(value.type.max_bytes for value in stored)
+        if growth > self.target.profile.free_constant_bytes:
             return []
 
         def part(index: int) -> Callable[..., torch.Tensor]:

@@ -20,6 +20,8 @@ _Attrs = TypeVar("_Attrs", bound=Attributes, default=Attributes)
 Facts = TypeVar("Facts")
 InformedRules = Mapping[Op, Callable[[Builder, Node[Any], Facts], Value | None]]
 
+_LONGEST_LINEAGE = 200
+
 
 class Registration(Protocol[_Attrs]):
     """A decorator that takes only a rule for nodes with these attributes."""
@@ -75,29 +77,43 @@ def _folded(b: Builder, node: Node) -> Sequence[Value] | None:
     return None
 
 
-def _replacement(b: Builder, node: Node, rules: Rules) -> Sequence[Value] | None:
+def _replacement(b: Builder, node: Node, rules: Rules) -> tuple[Rule, Sequence[Value]] | None:
     b.anchor, b.origin = node, node.origin
     previous = node.previous
     for rule in (_folded, *rules[node.op]):
         if (result := rule(b, node)) is not None:
-            return [result] if isinstance(result, Value) else result
+            return rule, [result] if isinstance(result, Value) else result
         while node.previous is not previous:  # What a rule built before it gave up.
             node.previous.erase()
     return None
 
 
-def _rewrite_block(b: Builder, block: Block, rules: Rules) -> None:
+def _drop(b: Builder, node: Node) -> tuple[()]:
+    return ()
+
+
+def _refuse_cycle(lineage: tuple[Rule, ...]) -> None:
+    if len(lineage) > _LONGEST_LINEAGE:
+        names = dict.fromkeys(rule.__name__ for rule in lineage[_LONGEST_LINEAGE // 2 :])
+        raise RuntimeError(f"these rules go round in a cycle: {', '.join(names)}")
+
+
+def _rewrite_block(b: Builder, block: Block, rules: Rules, inherited: tuple[Rule, ...] = ()) -> None:
+    lineages: dict[Node, tuple[Rule, ...]] = {}  # For each new node, the rules that led to it.
     node = block.end.next
     while node is not block.end:
+        lineage = lineages.pop(node, inherited)
         for region in node.regions:
-            _rewrite_block(b, region, rules)
+            _rewrite_block(b, region, rules, lineage)
         previous = node.previous
-        results = () if node.outputs and _is_unused(node) else _replacement(b, node, rules)
-        if results is None:
+        found = (_drop, ()) if node.outputs and _is_unused(node) else _replacement(b, node, rules)
+        if found is None:
             node = node.next
             continue
+        rule, results = found
+        _refuse_cycle(lineage := (*lineage, rule))
         for old, new in zip(node.outputs, results, strict=False):
-            assert old.dtype is new.dtype and old.rank == new.rank, f"{node.op} of {old} became {new}"
+            assert old.dtype is new.dtype and old.rank == new.rank, f"{rule.__name__} made {new} of {old}"
             old.replace_with(new if same_shape(old.shape, new.shape) else b.respell(new, old.shape))
         # New nodes are visited next. Erasing may take any of them, and any before them, but never the node after.
         fresh, following = [], previous.next
@@ -105,6 +121,7 @@ def _rewrite_block(b: Builder, block: Block, rules: Rules) -> None:
             fresh.append(following)
             following = following.next
         erase_unused(node)
+        lineages |= dict.fromkeys(fresh, lineage)
         node = next((candidate for candidate in fresh if candidate.block), following)
 
 

@@ -9,7 +9,6 @@ from ptec.shapes import product
 
 RULES = Rules()
 _WRITES: tuple[Op[Along | WriteSlice], ...] = (ops.PUT, ops.WRITE_SLICE)
-_WORTHWHILE_BYTES = 1 << 12
 
 
 def _before_reshapes(x: Value) -> Value:
@@ -42,7 +41,11 @@ def write_rows_of_base(b: Builder, node: Node[WriteSlice]) -> Value | None:
     window = _before_reshapes(inner.inputs[0]).made_by(ops.SLICE) if inner else None
     if not inner or not window or window.inputs[0] is not base or inner.block is not node.block:
         return None
-    if not base.type.is_static or not update.type.is_static or update.type.max_bytes < _WORTHWHILE_BYTES:
+    if (
+        not base.type.is_static
+        or not update.type.is_static
+        or update.type.max_bytes < b.target.profile.least_window_bytes
+    ):
         return None
     shape, at = inner.output.shape, inner.attrs.axis
     width, trailing = product(shape[at + 1 :]), product(base.shape[axis + 1 :])

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from ptec.errors import PtecError
 from ptec.target.kernel import Kernel
+from ptec.target.profile import Profile
 from ptec.target.selective import parse_operators, read_operators, spelled
 from ptec.target.table import RELEASES, find, rows
 
@@ -23,7 +24,10 @@ def _selection(operators: Operators | None) -> frozenset[str] | None:
 class Target:
     """The kernels of a release, or only those of them in `operators`. Primitives are always there."""
 
-    def __init__(self, release: str = RELEASES[0], operators: Operators | None = None) -> None:
+    def __init__(
+        self, release: str = RELEASES[0], operators: Operators | None = None, profile: Profile | None = None
+    ) -> None:
+        self.profile = profile or Profile()
         self.release = ".".join(str(release).split(".")[:2])
         if self.release not in RELEASES:
             raise PtecError(f"Unknown ExecuTorch release {release!r}. Choose one of {', '.join(RELEASES)}.")

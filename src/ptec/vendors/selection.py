@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from ptec.backends.backend import Backend
+from ptec.backends.table import BACKENDS
 from ptec.errors import PtecError
 from ptec.target import RELEASES
 from ptec.vendors import stock
@@ -51,17 +53,17 @@ def split(partitioners: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     return list(partitioners[:end]), list(partitioners[end:])
 
 
-def split_backend(backend: Any) -> tuple[list[Any], bool]:
-    """From the `backend` of `ptec.compile`: the partitioners for stock, and whether XNNPACK takes what they leave."""
+def split_backend(backend: Any) -> tuple[list[Any], Backend]:
+    """From the `backend` of `ptec.compile`: the partitioners for stock, and our backend for what they leave."""
     partitioners = list(backend) if isinstance(backend, list | tuple) else [backend]
-    name = partitioners.pop() if partitioners and partitioners[-1] in ("xnnpack", "portable") else None
+    name = partitioners.pop() if partitioners and partitioners[-1] in tuple(BACKENDS) else "portable"
     for wrong in (candidate for candidate in partitioners if not is_partitioner(candidate)):
         raise PtecError(
             f'The backend must be "xnnpack" or "portable", not {wrong!r}; or an instance of an ExecuTorch '
             "Partitioner, or a list of them that may end with one of those two names."
         )
     theirs, ours = split(partitioners)
-    return theirs, name == "xnnpack" or bool(ours)
+    return theirs, BACKENDS["xnnpack" if ours else name]
 
 
 def partitioned(

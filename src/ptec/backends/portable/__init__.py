@@ -1,7 +1,10 @@
 """Lowering to the kernels that every build of the runtime can have."""
 
+from functools import wraps
+
 from ptec import ops
 from ptec.backends import attention, expansions
+from ptec.backends.backend import Backend
 from ptec.backends.portable import corrections, elementwise, layers, quantized
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
@@ -9,7 +12,7 @@ from ptec.ir import Function, Node, Op, Trait, Value
 from ptec.ops import Builder
 from ptec.ops.attributes import Unavailable
 from ptec.ops.refusals import Refusals
-from ptec.passes import SIMPLIFY, Rules, layout, merge_duplicates, remove_dead, rewrite, simplify
+from ptec.passes import SCHEDULE, SIMPLIFY, Pass, Rules, layout, merge_duplicates, remove_dead, rewrite, simplifying
 from ptec.passes.rewrite import Rule, rewrite_once
 from ptec.passes.selective import can_be_exact
 from ptec.target import Target
@@ -34,18 +37,12 @@ def _centre_rows(b: Builder, node: Node, _: None) -> Value | None:
     return expansions.centred_layer_norm(b, node, b.reduce(ops.MEAN, x, [-1]))
 
 
-def prepare(function: Function, target: Target) -> None:
-    """Breaks up what no kernel runs as a whole, while the pieces can still be simplified."""
-    rewrite_once(function, target, {ops.LAYER_NORM: _centre_rows}, None)
-    simplify(function, target, SIMPLIFY + attention.RULES)
-
-
-def lower(function: Function, target: Target) -> None:
+def _lower(function: Function, target: Target) -> None:
     """Leaves only calls, control flow, and the movements that the emitter tries to do without copying."""
-    quantized.lower(function, target)
     refusals = Refusals()
 
     def noting_refusals(rule: Rule) -> Rule:
+        @wraps(rule)
         def attempt(b: Builder, node: Node) -> Value | list[Value] | None:
             try:
                 return rule(b, node)  # type: ignore[return-value]
@@ -63,3 +60,19 @@ def lower(function: Function, target: Target) -> None:
     refusals.raise_any()
     merge_duplicates(function)
     remove_dead(function)
+
+
+# For whatever any backend leaves.
+LOWER = (Pass("lower quantization", quantized.lower), Pass("lower to kernels", _lower))
+PORTABLE = Backend(
+    "portable",
+    None,
+    (
+        Pass(
+            "keep exact", lambda function, target: rewrite_once(function, target, {ops.LAYER_NORM: _centre_rows}, None)
+        ),
+        # No kernel runs attention as a whole, and its pieces can still be simplified.
+        simplifying("tile", SIMPLIFY + attention.RULES),
+        SCHEDULE,
+    ),
+)

@@ -1,21 +1,34 @@
 """The XNNPACK backend: our own partitioner and blob writer, for the delegate that the stock runtime ships."""
 
 from ptec.backends import attention, blocks
-from ptec.backends.xnnpack import legalize
-from ptec.backends.xnnpack.exactness import keep_exact
-from ptec.backends.xnnpack.partition import delegate
+from ptec.backends.backend import Backend
+from ptec.backends.partition import Refusal, partition
+from ptec.backends.xnnpack import exactness, legalize, nodes, schema
+from ptec.backends.xnnpack.group import XnnpackGroup
 from ptec.backends.xnnpack.poison import keep_nan_in_products
 from ptec.backends.xnnpack.quantized import use_integer_kernels
 from ptec.ir import Function
-from ptec.passes import SIMPLIFY, simplify
+from ptec.passes import CHECK_SIZES, SCHEDULE, SIMPLIFY, Pass, simplifying
+from ptec.passes.needs import Needs
 from ptec.target import Target
 
 
-def prepare(function: Function, target: Target) -> None:
-    """Rewrites operations into the forms that XNNPACK has, and cancels the transposes that this brings."""
-    keep_exact(function, target)
-    simplify(function, target, SIMPLIFY + attention.RULES + blocks.RULES + legalize.RULES)
-    keep_nan_in_products(function, target)
+def _refusal(function: Function, target: Target) -> Refusal:
+    needs = Needs(function)
+    return lambda node: nodes.refusal(node) or exactness.refusal(node, needs, target)
 
 
-__all__ = ["delegate", "prepare", "use_integer_kernels"]
+XNNPACK = Backend(
+    "xnnpack",
+    schema.BACKEND,
+    (
+        Pass("keep exact", exactness.keep_exact),
+        # In one sweep, so that the transposes which this brings cancel as they appear.
+        simplifying("tile and legalize", SIMPLIFY + attention.RULES + blocks.RULES + legalize.RULES),
+        Pass("keep NaN in products", keep_nan_in_products),
+        Pass("use integer kernels", use_integer_kernels),
+        SCHEDULE,
+        CHECK_SIZES,
+        partition(_refusal, XnnpackGroup),
+    ),
+)

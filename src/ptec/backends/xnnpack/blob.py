@@ -135,7 +135,7 @@ class Blob:
         }
         constants = [{"size": data.size, "key": name} for name, data in self._named.items()]
         blob = _encoded(self._graph(self._tensors, constants) | ends)
-        return Payload(Delegate("XnnpackBackend", blob, inline=self._inline(ends)), self._named)
+        return Payload(Delegate(schema.BACKEND, blob, inline=self._inline(ends)), self._named)
 
     def _graph(self, tensors: list[dict[str, Any]], constants: list[dict[str, Any]]) -> dict[str, Any]:
         values = [

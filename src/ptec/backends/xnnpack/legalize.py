@@ -21,8 +21,6 @@ from ptec.passes.selective import can_be_exact
 from ptec.shapes import lower, product
 
 RULES = Rules()
-_WIDEST_DOT = 4096
-_MOST_PATCH_BYTES = 1 << 26
 
 
 def _rule(*roots: Op[Attrs]) -> Callable[[Callable[[Builder, Node[Attrs]], Value | None]], None]:
@@ -69,7 +67,7 @@ def convolve_by_product(b: Builder, node: Node[Conv]) -> Value | None:
         return None
     window, counts = weight.shape[2:], node.output.shape[2:]
     patches = (x.shape[0], groups, product(weight.shape[1:]), product(counts))
-    if x.type._replace(shape=patches).max_bytes > _MOST_PATCH_BYTES:
+    if x.type._replace(shape=patches).max_bytes > b.target.profile.most_patch_bytes:
         return None
     x = b.pad(x, node.attrs.pads)
     for axis in reversed(range(len(window))):
@@ -150,7 +148,7 @@ def reduce_by_pooling(b: Builder, node: Node[Reduce]) -> Value | None:
     outer, count, inner = x.shape[:first], product(x.shape[first : last + 1]), product(x.shape[last + 1 :])
     if lower(count) < 1 or (node.op is ops.MEAN and nodes.is_pooled(node)) or first + 3 > schema.MAX_RANK:
         return None
-    if inner == 1 and isinstance(count, int) and count <= _WIDEST_DOT:
+    if inner == 1 and isinstance(count, int) and count <= b.target.profile.widest_dot:
         weights = b.constant(torch.full((1, count), 1 / count if node.op is ops.MEAN else 1.0, dtype=torch.float32))
         return b.respell(b.linear(b.respell(x, (*outer, count)), weights), node.output.shape)
     if node.op is ops.SUM and not is_power_of_two(count) and can_be_exact(b.target, node, "sum.IntList_out"):

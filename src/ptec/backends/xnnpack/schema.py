@@ -2,6 +2,7 @@
 
 from ptec.flatbuffer import Table, Union
 
+BACKEND = "XnnpackBackend"
 NO_ID = 0xFFFFFFFF
 IS_INPUT, IS_OUTPUT = 1, 2
 TRANSPOSE_B, ALIGN_CORNERS, KEEP_DIMS = 0x1, 0x8, 0x40

@@ -10,8 +10,6 @@ from ptec.frontend.registry import rule
 from ptec.ir import Value
 from ptec.shapes import Dim, less, less_equal, maximum
 
-_MOST_SLICES = 4
-
 
 def _sources(b: Importer, mode: str, length: Dim, start: Dim, count: Dim) -> Value:
     """The elements that stand at `count` positions from `start` on, which may lie outside the input."""
@@ -28,7 +26,7 @@ def _margin(b: Importer, x: Value, axis: int, mode: str, amount: int, is_before:
     length = x.shape[axis]
     if mode == "circular":
         return [b.slice(x, axis, length - amount if is_before else 0, amount)]
-    if amount > _MOST_SLICES:
+    if amount > b.target.profile.most_padding_slices:
         return [b.take(x, axis, _sources(b, mode, length, -amount if is_before else length, amount))]
     depths = range(1, amount + 1) if mode == "reflect" else [0] * amount
     return [b.slice(x, axis, at, 1) for at in (depths[::-1] if is_before else [length - 1 - at for at in depths])]

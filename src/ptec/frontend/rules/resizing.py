@@ -16,7 +16,6 @@ from ptec.shapes import Dim
 
 Kernel = Callable[[Importer, Value], Value]
 
-_MOST_COPIES = 8
 # Eager takes its short cuts for nearest neighbours only in an image whose height and width add up to no more.
 _SMALL_IMAGE = 128
 
@@ -63,7 +62,12 @@ def _repeated(b: Importer, x: Value, axes: list[_Axis]) -> Value | None:
     """Enlarging by whole factors as concatenations, which XNNPACK can take."""
     factors = [axis.size // axis.length for axis in axes]
     for axis, factor in zip(axes, factors, strict=True):
-        if axis.scale or not isinstance(factor, int) or factor > _MOST_COPIES or axis.grows_by(factor) is not True:
+        if (
+            axis.scale
+            or not isinstance(factor, int)
+            or factor > b.target.profile.most_pixel_copies
+            or axis.grows_by(factor) is not True
+        ):
             return None
     x = windows.channels_last(b, x)
     shape = (x.shape[0], *(axis.size for axis in axes), x.shape[-1])

@@ -18,7 +18,6 @@ from ptec.shapes import Dim
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _EXACT_IN_FLOAT32 = 1 << 24
-_FEW_CHANNELS = 4  # Up to here, finding the pixels costs more than a kernel's loop over them.
 
 
 def _inside(b: Importer, place: Value, length: Dim, outside: int, align: bool) -> Value:
@@ -51,7 +50,7 @@ def _taps(b: Importer, point: Value, length: Dim, mode: int, outside: int, align
 def grid_sample(b: Importer, x: Value, grid: Value, mode: int, outside: int, align: bool) -> Value:
     """Each corner of each cell is a row in a table of pixels."""
     batch, channels, *lengths = x.shape
-    if len(lengths) == 2 and shapes.upper(channels) <= _FEW_CHANNELS:
+    if len(lengths) == 2 and shapes.upper(channels) <= b.target.profile.few_channels:
         with suppress(UnsupportedError):
             type = x.type._replace(shape=(batch, channels, *grid.shape[1:3]))
             return b.call("grid_sampler_2d.out", x, grid, mode, outside, align, type=type)

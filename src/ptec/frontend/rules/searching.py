@@ -18,8 +18,6 @@ from ptec.ir import Value
 from ptec.ops.builder import Operand
 from ptec.shapes import Dim
 
-_MOST_COMPARED = 16  # With up to so many candidates, comparing with each beats a search.
-
 
 def bisect(b: Importer, rows: Value, x: Value, right: bool) -> Value:
     """Where each element of `x` belongs in a sorted vector, or in the matching one of `rows`."""
@@ -55,7 +53,7 @@ rule("bucketize", exact=True, costly=True)(lambda b, x, edges, **options: search
 def isin(b: Importer, elements: Operand, candidates: Operand, *, invert: bool, **_: Any) -> Value:
     x, known = _alike(b, elements, candidates)
     known, size = flat(b, known), known.numel
-    if shapes.upper(size) <= _MOST_COMPARED:
+    if shapes.upper(size) <= b.target.profile.most_compared:
         found = b.reduce(ops.ANY, b.elementwise("eq", b.unsqueeze(x, -1), known), [-1], keep=False)
     else:
         ranked = unstable_sort(b, known, 0)[0]

@@ -1,0 +1,31 @@
+"""The numbers that tune speed and memory. None of them changes a result by more than rounding."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Profile:
+    """For a phone's core."""
+
+    # Attention
+    cached_score_bytes: int = 1 << 20  # Up to here, scores stay in a core's own cache between the three steps.
+    blocked_score_bytes: int = 1 << 24  # One head with more goes by blocks of queries.
+    least_queries: int = 256  # In a block, since each block packs the keys again.
+
+    # Feed-forward layers
+    wide_layer_bytes: int = 1 << 22  # One whose hidden tensor is larger goes by blocks of rows.
+    block_bytes: int = 1 << 20
+    # Enough rows that reading the weights again for each block costs nothing, and whole tiles of 4, 6 or 7.
+    row_step: int = 252
+
+    # Choosing between two forms
+    widest_dot: int = 4096  # A row up to this wide is summed by a product with ones.
+    most_patch_bytes: int = 1 << 26  # Of a convolution that runs as a product, since its weights vary.
+    least_window_bytes: int = 1 << 12  # A smaller window is copied out and back, not written through.
+    free_constant_bytes: int = 1 << 18  # A folded result may be this large whatever it is made from.
+    most_unrolled_taps: int = 4  # In a weighted sum along an axis.
+    most_padding_slices: int = 4  # Wider padding by reflection or replication is looked up.
+    most_pixel_copies: int = 8  # A larger factor of nearest resizing is looked up.
+    most_compared: int = 16  # With up to so many candidates, comparing with each beats a search.
+    few_channels: int = 4  # Up to here, finding a grid's pixels costs more than the kernel's loop over them.
+    longest_direct_transform: int = 128  # A longer Fourier transform is factored.
