@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from ptec.ops.attributes import Shaped
-from ptec.ops.attributes import Permute
-from ptec.ops.attributes import Slice
-from ptec.ir import Attributes
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ptec import ops
 from ptec.frontend.complex_pairs import part_type
-from ptec.ir import Op, TensorType, Value
+from ptec.ir import Attributes, Op, TensorType, Value
 from ptec.ops import Builder, inverse
+from ptec.ops.attributes import Permute, Shaped, Slice
 from ptec.shapes import Shape, product
 
 View = Callable[[Value], Value]

@@ -36,11 +36,18 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 Polynomial = dict[tuple[Expr, ...], int]
 
 
+class _Built(Expr):
+    __slots__ = ()
+
+    def _apply(self, op: str, *operands: Scalar) -> Any:
+        return apply(op, *operands)
+
+
 def symbol(name: str, lo: float = -math.inf, hi: float = math.inf, kind: type = int) -> Expr:
     """The unknown of this name and range. Whoever gives it a value must check the range."""
     if kind is bool:
         lo, hi = 0, 1
-    return interned((name, kind, lo, hi), Expr("symbol", (name,), kind, lo, hi))
+    return interned((name, kind, lo, hi), _Built("symbol", (name,), kind, lo, hi))
 
 
 def _intern(op: str, args: tuple[Any, ...], kind: type) -> Any:
@@ -50,7 +57,7 @@ def _intern(op: str, args: tuple[Any, ...], kind: type) -> Any:
     lo, hi = bounds(op, args, kind)
     if lo == hi and kind is int:
         return int(lo)
-    return interned(key, Expr(op, args, kind, lo, hi))
+    return interned(key, _Built(op, args, kind, lo, hi))
 
 
 def terms_of(value: Dim) -> Polynomial:

@@ -34,9 +34,7 @@ class Expr:
         raise TypeError(f"{self} is known only at run time; test it with `is True`, or with `lower` and `upper`")
 
     def _apply(self, op: str, *operands: Scalar) -> Any:
-        from ptec.shapes.algebra import apply  # The algebra is built on this class.
-
-        return apply(op, *operands)
+        raise NotImplementedError  # Every expression is made by the algebra, whose subclass has this.
 
     def __add__(self, other: Scalar) -> Any:
         return self._apply("add", self, other)
