@@ -14,6 +14,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer.embedding_quantizer import EmbeddingQuantizer
 
 import ptec
+from ptec.backends.xnnpack.plain import FUSED
 from ptec.errors import PtecWarning
 from tests.quantization import assert_close_codes, float_share, frozen
 from tests.support import BACKENDS, Loaded, assert_same, check, compiled, exported, instructions
@@ -39,7 +40,7 @@ def conversions(program, **options):
 
     def count(stage, function):
         if stage == "schedule":
-            counts.append(sum(node.attrs.get("plain") is ptec.ops.CAST for node in function.body.walk()))
+            counts.append(sum(node.op is FUSED and node.attrs.plain is ptec.ops.CAST for node in function.body.walk()))
 
     ptec.compile(program, _listeners=[count], **options)
     return counts[0]
