@@ -2,8 +2,9 @@
 
 import importlib
 
-import support  # noqa: F401 (it loads the runtime, which must come first)
 import torch
+
+import tests.support  # noqa: F401 (it loads the runtime, which must come first)
 
 importlib.import_module("executorch.kernels.quantized")
 

@@ -19,7 +19,7 @@ def _meaning(node):
         return _decode
     if node.op is DEQUANTIZE:
         return lambda codes, *, grid: grid.number(codes.float())
-    if node.op is ops.OPAQUE_KERNEL and node["kernel"].name == "aten::_to_copy.out":
+    if node.op is ops.OPAQUE_KERNEL and node.attrs.kernel.name == "aten::_to_copy.out":
         return lambda x, **_: x  # Every result is converted to its value's type.
     if not node.op.evaluate:
         raise NotImplementedError(node.op)
@@ -61,7 +61,7 @@ class Interpreter:
             return True
         for owner in self._function.body.walk():
             if owner.op is ops.IF and node in owner.nested():
-                taken = owner.regions[not self._concrete(owner["condition"])]
+                taken = owner.regions[not self._concrete(owner.attrs.condition)]
                 if node not in taken.walk():
                     return False
         return True
@@ -81,7 +81,7 @@ class Interpreter:
             [node] = (node for node in self._function.body.walk() if symbol in node.binds)
             if node.op is not ops.LOOP:
                 self._run(node)
-            elif self._concrete(node["count"]) > 0:
+            elif self._concrete(node.attrs.turns) > 0:
                 self._symbols[symbol] = 0
         return self._symbols[symbol]
 
@@ -93,7 +93,7 @@ class Interpreter:
 
     def _run(self, node):
         operands = [self.tensor(x) for x in node.inputs]
-        attrs = {name: self._concrete(attribute) for name, attribute in node.attrs.items()}
+        attrs = {name: self._concrete(attribute) for name, attribute in node.attrs._asdict().items()}
         if node.op is ops.ITEM or node.op is ops.BIND:
             self._symbols[node.binds[0]] = operands[0].item() if operands else attrs["value"]
             return
@@ -105,7 +105,7 @@ class Interpreter:
         if node.op is ops.IF:
             return self._region(node, node.regions[not attrs["condition"]], [], {})
         if node.op is ops.LOOP:
-            for index in range(attrs["count"]):
+            for index in range(attrs["turns"]):
                 carried = self._region(node, node.regions[0], carried, {node.binds[0]: index})
             return carried
         while self._region(node, node.regions[0], carried, {})[0]:

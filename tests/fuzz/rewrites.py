@@ -1,10 +1,9 @@
 """Holding each rewrite against the nodes that it replaces, on the graph's own inputs, so that a failure has a name."""
 
-import inspect
 import sys
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
-from functools import cache, partial
+from functools import cache, partial, wraps
 from unittest import mock
 
 import numpy as np
@@ -25,15 +24,12 @@ class Reach(IntEnum):
 
 
 def _name(rule):
-    """Through any wrappers, which all call what they wrap `rule`."""
-    while inner := inspect.getclosurevars(rule).nonlocals.get("rule") if "rule" in rule.__code__.co_freevars else None:
-        rule = inner
     return f"{rule.__module__.removeprefix('ptec.')}.{rule.__name__}"
 
 
 @cache
 def _modules():
-    return [module for name, module in sys.modules.items() if name.startswith(("ptec.passes", "ptec.backends"))]
+    return [module for name, module in sys.modules.items() if name.startswith(("ptec.passes", "ptec.backends", "ptec.quantization"))]
 
 
 def all_rules():
@@ -80,6 +76,7 @@ class Audit:
         self.reached[name] = max(reach, self.reached.get(name, reach))
 
     def _held(self, rule):
+        @wraps(rule)
         def attempt(b, node, *facts):
             result = rule(b, node, *facts)
             if result is not None:

@@ -1,19 +1,21 @@
 """Thresholds so low that small graphs take the paths that are meant for large tensors."""
 
-from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-_SMALL = {
-    "ptec.backends.attention": {"_CACHED_BYTES": 256, "_BLOCKED_BYTES": 128, "_LEAST_QUERIES": 2},
-    "ptec.backends.blocks": {"_WIDE_BYTES": 64, "_BLOCK_BYTES": 64, "_ROW_STEP": 2},
-    "ptec.passes.summation": {"_LONGEST": 16, "_RUN": 4},
-    "ptec.passes.writes": {"_WORTHWHILE_BYTES": 1},
-}
+from ptec.passes import summation
+from ptec.target.profile import Profile
+
+SMALL = Profile(
+    cached_score_bytes=256,
+    blocked_score_bytes=128,
+    least_queries=2,
+    wide_layer_bytes=64,
+    block_bytes=64,
+    row_step=2,
+    least_window_bytes=1,
+)
 
 
-@contextmanager
-def small_tiles():
-    with ExitStack() as patches:
-        for module, constants in _SMALL.items():
-            patches.enter_context(mock.patch.multiple(module, **constants))
-        yield
+def short_sums():
+    """The length from which sums go in stages is a limit of their precision, and so is no part of a profile."""
+    return mock.patch.multiple(summation, _LONGEST=16, _RUN=4)

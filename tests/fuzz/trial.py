@@ -17,7 +17,7 @@ from tests.fuzz.graphs import EAGER
 from tests.fuzz.oracle import Runs, agree
 from tests.fuzz.rewrites import TOLERANCE, Audit
 from tests.fuzz.stock import runs_on_stock
-from tests.fuzz.tiles import small_tiles
+from tests.fuzz.tiles import SMALL, short_sums
 from tests.support import BACKENDS, Loaded, cloned, compiled
 
 MATCHED = "match eager"
@@ -149,9 +149,10 @@ class _Trial:
 
     def _on(self, backend, program):
         audit = Audit(self.graph.calls, self.reached)
+        profile = SMALL if self.graph.small_tiles else None
         try:
-            with audit.watching(), small_tiles() if self.graph.small_tiles else nullcontext():
-                file = compiled(program, backend=backend, alignment=self.graph.alignment)
+            with audit.watching(), short_sums() if self.graph.small_tiles else nullcontext():
+                file = compiled(program, backend=backend, alignment=self.graph.alignment, _profile=profile)
         except ptec.PtecError as error:
             return self._refusal(error, f"on {backend}")
         verdict = self._compared(Loaded(file), backend)
