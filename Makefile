@@ -6,7 +6,7 @@ ARM_PAIRS ?= cortex-a53:buffer cortex-a76:mmap max:file
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint $(CONSTRAINTS)
 
-.PHONY: demo test setup-arm test-arm test-newest test-across lint bench fuzz
+.PHONY: demo test setup-arm test-arm test-vendors test-newest test-across lint bench fuzz
 
 demo: $(VENV)/.runtime
 	mkdir -p build
@@ -26,6 +26,9 @@ test-arm: $(VENV)/.dev setup-arm
 	for pair in $(ARM_PAIRS); do \
 		OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --cpu $${pair%:*} --loader $${pair#*:} $(ARM_TESTS) || exit; \
 	done
+
+test-vendors: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.vendors build/vendors
 
 test-newest:
 	$(MAKE) test VENV=.venv-newest CONSTRAINTS=constraints/newest.txt

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ptec.frontend import rules
-from ptec.frontend.registry import RULES, Rule
+from ptec.frontend.importer.registry import RULES, Rule
 from ptec.target import RELEASES, Target
 from ptec.target.caveats import CAVEATS
 

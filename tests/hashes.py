@@ -19,10 +19,10 @@ from torch.nn import functional
 import ptec
 from ptec import exir
 from ptec.cli.entry import execute
-from tests import hf_models
 from tests.fuzz.growing import generate
+from tests.hf import models
+from tests.quantization.test_models import IMAGES, Vision, by_pt2e
 from tests.support import BACKENDS, cloned, exported
-from tests.test_quantized_models import IMAGES, Vision, by_pt2e
 
 _SEEDS = 300
 
@@ -47,7 +47,7 @@ def _programs():
 
 def _language_model(*flags):
     with tempfile.TemporaryDirectory() as folder:
-        hf_models.saved(folder, "LlamaForCausalLM", **hf_models.DECODER)
+        models.saved(folder, "LlamaForCausalLM", **models.DECODER)
         with contextlib.redirect_stdout(None):
             execute(["compile", f"hf:{folder}", "-o", f"{folder}/model.pte", *flags])
         return Path(folder, "model.pte").read_bytes()

@@ -8,10 +8,10 @@ from executorch.runtime import Runtime
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ptec
+from ptec.analysis.verify import verify
 from ptec.passes.runner import verifying
 from ptec.pte import reader
 from ptec.pte.model import DelegateCall, KernelCall
-from ptec.pte.verify import verify
 from tests import arm
 from tests.weight_cache import weight_cache
 

@@ -29,7 +29,11 @@ def _name(rule):
 
 @cache
 def _modules():
-    return [module for name, module in sys.modules.items() if name.startswith(("ptec.passes", "ptec.backends", "ptec.quantization"))]
+    return [
+        module
+        for name, module in sys.modules.items()
+        if name.startswith(("ptec.passes", "ptec.backends", "ptec.quantization"))
+    ]
 
 
 def all_rules():

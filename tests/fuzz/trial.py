@@ -12,7 +12,7 @@ import torch
 
 import ptec
 from ptec.errors import PtecWarning
-from ptec.frontend.capture import quiet
+from ptec.frontend.capture.patches.tracing import quiet
 from tests.fuzz.graphs import EAGER
 from tests.fuzz.oracle import Runs, agree
 from tests.fuzz.rewrites import TOLERANCE, Audit

@@ -13,10 +13,10 @@ from ptec.api.program import Program
 from ptec.emit import EmitOptions
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
-from ptec.frontend.constants import constant_method
-from ptec.passes.quantize import RECIPES
+from ptec.frontend.importer.constants import constant_method
 from ptec.passes.runner import Listener
 from ptec.pte import input_names
+from ptec.quantization.weights import RECIPES
 from ptec.target import Target
 from ptec.target.build import Operators
 from ptec.target.profile import Profile

@@ -9,12 +9,12 @@ from ptec.backends.backend import Backend
 from ptec.backends.portable import LOWER
 from ptec.emit import EmitOptions, emit
 from ptec.ir import Function
+from ptec.notes import MethodNotes
 from ptec.passes import CHECK_SIZES, OPTIMIZE, Pass, runner
 from ptec.passes.limits import refuse_absurd_sizes
-from ptec.passes.quantize import quantize, settle_weights
 from ptec.passes.runner import Listener
 from ptec.pte.model import Executable
-from ptec.pte.notes import MethodNotes
+from ptec.quantization.weights import quantize, settle_weights
 from ptec.target import Target
 
 

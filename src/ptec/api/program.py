@@ -6,9 +6,9 @@ from typing import BinaryIO
 
 from ptec import files
 from ptec.errors import PtecError
+from ptec.notes import MethodNotes
 from ptec.pte import external, reader, writer
 from ptec.pte.model import Executable
-from ptec.pte.notes import MethodNotes
 
 
 class Program:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ptec import ops
-from ptec.backends.aliases import is_free
 from ptec.ir import Block, Function, Node, Op, Value
+from ptec.notes import Fallback
 from ptec.ops.calls import KernelCall
 from ptec.passes import Pass
+from ptec.passes.aliases import is_free
 from ptec.passes.schedule import IN_PLACE
-from ptec.pte.notes import Fallback
 from ptec.target import Target
 
 # Why the backend cannot take a node, or None if it can.

@@ -13,7 +13,7 @@ from ptec.pte.text import count_text, printable
 from ptec.runtime import emulator
 
 if TYPE_CHECKING:
-    from ptec.check import Outcome
+    from ptec.checking import Outcome
 
 
 def _until_a_difference(outcomes: Iterable["Outcome"]) -> list["Outcome"]:
@@ -55,7 +55,7 @@ def check(
         emulator.require()
     where = f" on {cpu}" if cpu else ""
     with progress(f"Loading {source}") as show:
-        from ptec.check import compare, explain, quantized_tolerance
+        from ptec.checking import compare, explain, quantized_tolerance
         from ptec.cli import sources
         from ptec.runtime.emulated import EmulatedSession
         from ptec.runtime.session import Session

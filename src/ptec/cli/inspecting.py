@@ -51,8 +51,8 @@ def verify(
     weights: options.Weights = None,
 ) -> None:
     """Look for faults in a file and its weights, without running it."""
-    from ptec.pte.verify import verify as find_faults
-    from ptec.pte.verify import verify_weights
+    from ptec.analysis.verify import verify as find_faults
+    from ptec.analysis.verify import verify_weights
 
     target = Target(runtime, selective.read_operators(operators) if operators else None)
     if files.describe(file) == files.PTD:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import takewhile
 
+from ptec.notes import Origin
 from ptec.pte.model import DelegateCall, KernelCall, Method, Tensor
-from ptec.pte.notes import Origin
 from ptec.pte.text import printable
 from ptec.runtime.profile import Timing
 from ptec.runtime.session import Session
@@ -44,7 +44,7 @@ def origins_in(method: Method, fresh: Method, origins: list[Origin]) -> dict[int
 
 def recompiled_origins(session: Session, method: Method, source: str) -> dict[int, Origin]:
     from ptec.api.compiler import compile
-    from ptec.check.locating import options_like
+    from ptec.checking.locating import options_like
     from ptec.cli import sources
 
     model = sources.load(source).model

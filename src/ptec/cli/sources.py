@@ -19,7 +19,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from ptec import files, frontend
-from ptec.check.model import Model
+from ptec.checking.model import Model
 from ptec.cli.options import SOURCE_HELP, python_source
 from ptec.errors import BadFileError, PtecError
 from ptec.frontend.origins import is_users

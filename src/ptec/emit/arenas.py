@@ -4,9 +4,9 @@ from ptec.emit.method import MethodAssembler
 from ptec.emit.storage import Buffer, Home
 from ptec.errors import MemoryBudgetError
 from ptec.memory import bounds, pack
+from ptec.notes import BufferNote, MethodNotes
 from ptec.passes import limits
 from ptec.pte.model import Allocation
-from ptec.pte.notes import BufferNote, MethodNotes
 
 _OVERREAD = 64  # XNNPACK's kernels read a little past the end of a tensor.
 _MOST_LISTED = 10

@@ -11,9 +11,9 @@ from ptec.emit.options import EmitOptions
 from ptec.emit.storage import Buffer, Home, Slot
 from ptec.errors import ShapeError, UnsupportedError
 from ptec.ir import Block, TensorType
+from ptec.notes import Origin
 from ptec.passes.limits import LARGEST_SIZE
 from ptec.pte import model
-from ptec.pte.notes import Origin
 from ptec.target import Kernel, Target
 
 _LARGEST_RANK = 16

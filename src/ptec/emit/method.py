@@ -8,7 +8,7 @@ from ptec.emit.options import EmitOptions
 from ptec.emit.storage import Home, Slot
 from ptec.emit.tensors import overwritable
 from ptec.ir import Function, Input, Node, Output, State, TensorType, Value
-from ptec.pte.notes import Origin
+from ptec.notes import Origin
 from ptec.shapes import Expr, substitute, symbol
 from ptec.shapes.algebra import terms_of
 from ptec.target import Target

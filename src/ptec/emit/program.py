@@ -4,8 +4,8 @@ from ptec.emit import arenas
 from ptec.emit.method import MethodAssembler
 from ptec.emit.options import EmitOptions
 from ptec.ir import Function, Input, TensorType, Value
+from ptec.notes import MethodNotes
 from ptec.pte.model import Executable
-from ptec.pte.notes import MethodNotes
 from ptec.target import Target
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ptec.ir import Block, TensorType
+from ptec.notes import Origin
 from ptec.pte.model import Tensor
-from ptec.pte.notes import Origin
 
 
 class Home(Enum):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ptec import ops
-from ptec.backends.aliases import concat_offsets, slice_offset
 from ptec.emit.liveness import Liveness
 from ptec.emit.options import EmitOptions
 from ptec.emit.scalars import ScalarAssembler
@@ -11,6 +10,7 @@ from ptec.emit.storage import Buffer, Home, Slot
 from ptec.ir import Function, Node, TensorType, Value
 from ptec.ops.attributes import Along, Slice
 from ptec.ops.calls import KernelCall, fill_operands
+from ptec.passes.aliases import concat_offsets, slice_offset
 from ptec.shapes import Expr, lower
 from ptec.target import Target
 

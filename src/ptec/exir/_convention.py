@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
-from ptec.frontend.constants import constant_method
+from ptec.frontend.importer.constants import constant_method
 from ptec.ir import Function, Output, Value
 from ptec.ops import Builder, from_torch
 from ptec.target import Target

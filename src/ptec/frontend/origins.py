@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 import torch
 
-from ptec.pte.notes import Origin
+from ptec.notes import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)[^\n]*(?:\n    ([^\n]*))?')
 # A saved program may come from a machine where torch lies elsewhere.

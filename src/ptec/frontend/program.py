@@ -10,18 +10,19 @@ from torch.utils import _pytree as pytree
 
 from ptec.errors import ShapeError, UnsupportedError
 from ptec.frontend import rules as _rules  # noqa: F401 (importing registers them)
-from ptec.frontend import transforms
-from ptec.frontend.aliasing import Variable
-from ptec.frontend.assumptions import guard_assumptions
-from ptec.frontend.complex_pairs import is_complex
-from ptec.frontend.dims import Bounds, declare_dims
+from ptec.frontend.capture import transforms
 from ptec.frontend.graphs import input_nodes
 from ptec.frontend.identity import Place
-from ptec.frontend.importer import Importer
-from ptec.frontend.state import SharedState
-from ptec.frontend.subclasses import unwrapped
+from ptec.frontend.importer import higher_order as _higher_order  # noqa: F401 (likewise)
+from ptec.frontend.importer.aliasing import Variable
+from ptec.frontend.importer.assumptions import guard_assumptions
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.complex_pairs import is_complex
+from ptec.frontend.importer.dims import Bounds, declare_dims
+from ptec.frontend.importer.state.shared import SharedState
+from ptec.frontend.importer.subclasses import unwrapped
+from ptec.frontend.importer.walker import Walker, inline
 from ptec.frontend.symbolic import SYMBOLIC, Symbols
-from ptec.frontend.walker import Walker, inline
 from ptec.ir import Function, Input, Output, State, TensorType, Value, Yield
 from ptec.ops import Weight, inverse
 from ptec.ops.refusals import Refusals

@@ -8,7 +8,7 @@ from torch import fx
 
 from ptec.errors import PtecWarning
 from ptec.ir import Value
-from ptec.pte.notes import Origin
+from ptec.notes import Origin
 from ptec.shapes import Expr
 
 _NOTE = "ptec_squeeze_shows"

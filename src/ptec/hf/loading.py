@@ -7,7 +7,7 @@ from ptec.errors import PtecError, PtecWarning, ShapeError
 from ptec.hf import encoders, hub, language, metadata, runner_tokenizer, tokenizer
 from ptec.hf.source import Source
 from ptec.hf.tasks import Task, identify
-from ptec.passes.quantize import RECIPES
+from ptec.quantization.weights import RECIPES
 
 _DEFAULT_LENGTHS = {Task.LANGUAGE: 2048, Task.TEXT: 512}
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ptec.hf import hub
-from ptec.passes.quantize import GROUP, NARROWEST_TABLE
+from ptec.quantization.weights import GROUP, NARROWEST_TABLE
 
 
 def _use_linear_layers(model: nn.Module) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, Protocol
 from typing_extensions import TypeVar
 
 from ptec.dtypes import DType
-from ptec.pte.notes import Fallback, Origin
+from ptec.notes import Fallback, Origin
 from ptec.shapes import Dim, Expr, Scalar, Shape, lower, product, symbols_in, upper
 
 # The axes of a tensor of the runtime, as they lie in memory from the outermost. None is row-major.

@@ -8,9 +8,9 @@ import torch
 
 from ptec.dtypes import DType
 from ptec.ir import DimOrder, Node, Op, Trait, Value
+from ptec.notes import Origin
 from ptec.ops.weight import to_torch
 from ptec.pte.model import Data, Delegate
-from ptec.pte.notes import Origin
 from ptec.shapes import Dim
 from ptec.target import Kernel
 

@@ -10,9 +10,9 @@ from ptec.dtypes import DType
 from ptec.errors import ShapeError, UnsupportedError
 from ptec.ir import Block, Function, Node, Op, TensorType, Trait, Value
 from ptec.ir.graph import Attrs
+from ptec.notes import Origin
 from ptec.ops import calls, control, movement
 from ptec.ops.weight import Weight, to_torch
-from ptec.pte.notes import Origin
 from ptec.shapes import Condition, Dim, Expr, Scalar, equal, lower, symbol, symbols_in, upper
 from ptec.target import Kernel, Target
 

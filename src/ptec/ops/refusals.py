@@ -1,7 +1,7 @@
 """Collecting all that cannot be lowered, so that the user hears of it at once."""
 
 from ptec.errors import UnsupportedError
-from ptec.pte.notes import Origin
+from ptec.notes import Origin
 
 _MOST_PLACES = 5
 

@@ -1,7 +1,7 @@
 """Rewrites of the IR that hold for every backend."""
 
 from ptec.ir import Function
-from ptec.passes import arithmetic, attention, fusion, layout, quantized, summation, writes
+from ptec.passes import arithmetic, attention, fusion, grids, layout, summation, writes
 from ptec.passes.cleanup import merge_duplicates, remove_dead
 from ptec.passes.exactness import settle_exactness
 from ptec.passes.limits import refuse_absurd_sizes
@@ -10,7 +10,7 @@ from ptec.passes.runner import Pass
 from ptec.passes.schedule import schedule
 from ptec.target import Target
 
-SIMPLIFY = layout.RULES + arithmetic.RULES + fusion.RULES + quantized.RULES + summation.RULES + writes.RULES
+SIMPLIFY = layout.RULES + arithmetic.RULES + fusion.RULES + grids.RULES + summation.RULES + writes.RULES
 
 
 def sweeping(name: str, rules: Rules) -> Pass:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from ptec import ops
 from ptec.errors import ShapeError
 from ptec.ir import Function, TensorType, Value
-from ptec.pte.notes import Origin
+from ptec.notes import Origin
 from ptec.pte.text import size_text
 from ptec.shapes import symbols_in
 

@@ -7,14 +7,15 @@ from itertools import accumulate
 from typing import Any
 
 from ptec import target
+from ptec.analysis import app_memory
+from ptec.analysis.occupancy import occupancy
+from ptec.analysis.structure import structure_faults
 from ptec.errors import BadFileError
 from ptec.flatbuffer import Budget, MalformedError
-from ptec.pte import app_memory, external, weight_cache, writer
+from ptec.notes import BufferNote, MethodNotes
+from ptec.pte import external, weight_cache, writer
 from ptec.pte.delegates import Interfaces
 from ptec.pte.model import Data, DelegateCall, EValue, Executable, KernelCall, Method, Tensor
-from ptec.pte.notes import BufferNote, MethodNotes
-from ptec.pte.occupancy import occupancy
-from ptec.pte.structure import structure_faults
 from ptec.pte.text import printable
 
 Notes = Mapping[str, MethodNotes]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
+from ptec.notes import BufferNote, MethodNotes, Origin
 from ptec.pte.model import DelegateCall, Executable, Instruction, JumpFalse, KernelCall, Method
-from ptec.pte.notes import BufferNote, MethodNotes, Origin
 from ptec.pte.text import printable, size_text
 from ptec.report import plain
 from ptec.report.description import Json, Notes, survey

@@ -12,9 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from ptec import ops
 from ptec.errors import UnsupportedError
-from ptec.frontend.higher_order import HIGHER_ORDER
+from ptec.frontend.importer.walker import Walker, fresh, higher_order, read
 from ptec.frontend.symbolic import SYMBOLIC
-from ptec.frontend.walker import Walker, fresh, read
 from ptec.ir import DimOrder, TensorType, Value
 from ptec.ops.calls import Operand, Payload, fill_operands, take_operands
 from ptec.pte.model import Data, Delegate
@@ -110,6 +109,7 @@ def _stored_type(type: TensorType, order: DimOrder) -> TensorType:
     return TensorType(type.dtype, tuple(type.shape[axis] for axis in order)) if order else type
 
 
+@higher_order(CALL_DELEGATE)
 def _call_delegate(walker: Walker, lowered: Lowered, *given: Any) -> Any:
     """The blob was made for the layouts that stock traced, so tensors cross in those."""
     if lowered.mismatch:
@@ -136,6 +136,3 @@ def _call_delegate(walker: Walker, lowered: Lowered, *given: Any) -> Any:
     outputs = [b.permute(x, ops.inverse(o)) if o else x for x, o in zip(node.outputs, output_orders, strict=True)]
     values = fresh(list(fill_operands(results, outputs)))
     return values if isinstance(lowered.results, list | tuple) else values[0]
-
-
-HIGHER_ORDER[CALL_DELEGATE] = _call_delegate

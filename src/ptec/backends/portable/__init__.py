@@ -3,9 +3,10 @@
 from functools import wraps
 
 from ptec import ops
-from ptec.backends import attention, expansions
+from ptec.backends import expansions
 from ptec.backends.backend import Backend
 from ptec.backends.portable import corrections, elementwise, layers, quantized
+from ptec.backends.tiling import attention
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
 from ptec.ir import Function, Node, Op, Trait, Value

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from ptec import ops
-from ptec.backends import quantized as arithmetic
+from ptec.backends import decoding as arithmetic
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
 from ptec.ir import Function, Node, TensorType, Value

@@ -1,12 +1,12 @@
 """The XNNPACK backend: our own partitioner and blob writer, for the delegate that the stock runtime ships."""
 
-from ptec.backends import attention, blocks
 from ptec.backends.backend import Backend
 from ptec.backends.partition import Refusal, partition
+from ptec.backends.tiling import attention, rows
 from ptec.backends.xnnpack import exactness, legalize, nodes, schema
 from ptec.backends.xnnpack.group import XnnpackGroup
+from ptec.backends.xnnpack.integer.activations import use_integer_kernels
 from ptec.backends.xnnpack.poison import keep_nan_in_products
-from ptec.backends.xnnpack.quantized import use_integer_kernels
 from ptec.ir import Function
 from ptec.passes import CHECK_SIZES, SCHEDULE, SIMPLIFY, Pass, simplifying
 from ptec.passes.needs import Needs
@@ -24,7 +24,7 @@ XNNPACK = Backend(
     (
         Pass("keep exact", exactness.keep_exact),
         # In one sweep, so that the transposes which this brings cancel as they appear.
-        simplifying("tile and legalize", SIMPLIFY + attention.RULES + blocks.RULES + legalize.RULES),
+        simplifying("tile and legalize", SIMPLIFY + attention.RULES + rows.RULES + legalize.RULES),
         Pass("keep NaN in products", keep_nan_in_products),
         Pass("use integer kernels", use_integer_kernels),
         SCHEDULE,

@@ -3,8 +3,9 @@
 import math
 
 from ptec import ops
-from ptec.backends import attention, expansions
+from ptec.backends import expansions
 from ptec.backends.portable import layers as kernels
+from ptec.backends.tiling import attention
 from ptec.dtypes import DType
 from ptec.ir import Function, Node, Trait, Value
 from ptec.ops import Builder

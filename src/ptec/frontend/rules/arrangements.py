@@ -8,9 +8,9 @@ import torch
 
 from ptec import ops, shapes
 from ptec.dtypes import INTEGERS, DType
-from ptec.frontend.axes import along, flat, positions, with_axis
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers.axes import along, flat, positions, with_axis
 from ptec.frontend.rules.indexing import result_size
 from ptec.frontend.symbolic import holds_from_two
 from ptec.ir import TensorType, Value

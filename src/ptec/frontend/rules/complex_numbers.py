@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ptec.frontend.complex_pairs import FORMULAS
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.complex_pairs import define_formula
+from ptec.frontend.importer.registry import rule
 from ptec.ir import Value
 from ptec.ops import to_torch
 from ptec.ops.elementwise import BY_NAME
@@ -135,7 +135,8 @@ _BY_FORMULA: dict[str, Callable[..., Value]] = {
     "eq": _on_both_parts("eq", "bitwise_and"),
     "ne": _on_both_parts("ne", "bitwise_or"),
 }
-FORMULAS.update({BY_NAME[name]: formula for name, formula in _BY_FORMULA.items()})
+for _name, _formula in _BY_FORMULA.items():
+    define_formula(BY_NAME[_name], _formula)
 
 
 @_on_complex("linalg_vector_norm")

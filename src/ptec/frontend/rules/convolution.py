@@ -4,10 +4,10 @@ from functools import partial, reduce
 from typing import Any
 
 from ptec import ops, shapes
-from ptec.frontend import windows
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
-from ptec.frontend.windows import per_axis
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers import windows
+from ptec.frontend.rules.helpers.windows import per_axis
 from ptec.ir import Value
 from ptec.ops.layers import window_count
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ptec import shapes
 from ptec.dtypes import FLOATS, DType
-from ptec.frontend.importer import Importer, widened
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer, widened
+from ptec.frontend.importer.registry import rule
 from ptec.ir import Value
 from ptec.ops import element_range
 from ptec.ops.builder import Operand

@@ -6,10 +6,10 @@ import torch
 
 from ptec import ops
 from ptec.dtypes import FLOATS, DType
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers.terms import Term, formula
 from ptec.frontend.rules.pointwise import maximum, minimum
-from ptec.frontend.terms import Term, formula
 from ptec.ir import Value
 
 _SOFTPLUS_IS_LINEAR = 17  # From here on, softplus(x) rounds to x in float32.

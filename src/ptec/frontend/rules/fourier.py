@@ -6,10 +6,10 @@ from typing import Any
 
 from ptec import shapes
 from ptec.dtypes import FLOATS, DType
-from ptec.frontend import dft, windows
-from ptec.frontend.complex_pairs import is_complex
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.complex_pairs import is_complex
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers import dft, windows
 from ptec.ir import Value
 from ptec.shapes import Dim
 

@@ -7,10 +7,10 @@ from typing import Any, cast
 from ptec import ops, shapes
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
-from ptec.frontend.axes import flat, forbid
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
-from ptec.frontend.tracing import leaves
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.importer.tracing import leaves
+from ptec.frontend.rules.helpers.axes import flat, forbid
 from ptec.ir import TensorType, Value
 from ptec.ops import element_range
 from ptec.shapes import Dim, Shape

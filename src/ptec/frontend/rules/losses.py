@@ -4,13 +4,13 @@ from typing import Any
 
 from ptec import ops
 from ptec.dtypes import FLOATS, DType
-from ptec.frontend.axes import along
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
 from ptec.frontend.rules.formulas import soft_maximum_of_zero
+from ptec.frontend.rules.helpers.axes import along
+from ptec.frontend.rules.helpers.terms import Term
 from ptec.frontend.rules.indexing import gather
 from ptec.frontend.rules.reductions import log_softmax
-from ptec.frontend.terms import Term
 from ptec.ir import Value
 
 _NONE, _MEAN = 0, 1

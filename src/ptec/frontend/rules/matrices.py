@@ -3,14 +3,14 @@
 from ptec import ops, shapes
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
-from ptec.frontend.axes import forbid, padded, positions
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
 from ptec.frontend.rules.arrangements import diagonal, triangle
 from ptec.frontend.rules.creation import eye
+from ptec.frontend.rules.helpers.axes import forbid, padded, positions
+from ptec.frontend.rules.helpers.terms import Term
 from ptec.frontend.rules.indexing import gather
 from ptec.frontend.rules.reductions import product
-from ptec.frontend.terms import Term
 from ptec.ir import TensorType, Value
 from ptec.shapes import Dim
 

@@ -5,8 +5,8 @@ from functools import partial, reduce
 from typing import Any
 
 from ptec import shapes
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
 from ptec.ir import Value
 from ptec.shapes import Dim, less, less_equal, maximum
 

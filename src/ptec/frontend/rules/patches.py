@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ptec import shapes
-from ptec.frontend import windows
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers import windows
 from ptec.ir import TensorType, Value
 from ptec.ops import with_dim
 from ptec.ops.layers import window_count

@@ -7,8 +7,8 @@ import torch
 
 from ptec import ops, shapes
 from ptec.dtypes import FLOATS, INTEGERS, DType
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
 from ptec.ir import Value
 from ptec.ops import elementwise
 from ptec.ops.builder import Operand

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from ptec import ops, shapes
 from ptec.dtypes import FLOATS, DType
 from ptec.errors import UnsupportedError
-from ptec.frontend import windows
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers import windows
 from ptec.ir import Op, TensorType, Value
 from ptec.ops.layers import window_count
 from ptec.shapes import Dim

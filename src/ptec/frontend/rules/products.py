@@ -7,8 +7,8 @@ import torch
 
 from ptec import ops, shapes
 from ptec.dtypes import DType
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
 from ptec.ir import Value
 from ptec.ops.layers import MASKED, Masks
 from ptec.ops.unavailable import UNAVAILABLE

@@ -7,8 +7,8 @@ import torch
 from ptec import ops, shapes
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
 from ptec.ir import Value
 from ptec.ops import to_torch
 from ptec.ops.quantized import CHOOSE_GRID, DECODE, DEQUANTIZE, ENCODE, QUANTIZE, ROUND, Grid, Scheme, split_into_blocks

@@ -8,13 +8,13 @@ import torch
 
 from ptec import ops
 from ptec.dtypes import DType
-from ptec.frontend.axes import forbid
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers.axes import forbid
+from ptec.frontend.rules.helpers.terms import Term
 from ptec.frontend.rules.scans import running_sum
 from ptec.frontend.rules.searching import bisect
 from ptec.frontend.rules.sorting import topk, unstable_sort
-from ptec.frontend.terms import Term
 from ptec.ir import TensorType, Value
 from ptec.ops.builder import Operand
 from ptec.ops.unavailable import UNAVAILABLE

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ptec.errors import UnsupportedError
-from ptec.frontend.importer import Importer
-from ptec.frontend.recurrent_patch import PACKED_ADVICE
-from ptec.frontend.registry import rule
+from ptec.frontend.capture.patches.recurrent import PACKED_ADVICE
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
 from ptec.ir import Value
 from ptec.shapes import Dim
 

@@ -7,12 +7,12 @@ from typing import Any
 from ptec import ops, shapes
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
-from ptec.frontend.axes import reduced_shape, with_axis
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
 from ptec.frontend.rules.formulas import finite
+from ptec.frontend.rules.helpers.axes import reduced_shape, with_axis
+from ptec.frontend.rules.helpers.terms import Term
 from ptec.frontend.rules.pointwise import power
-from ptec.frontend.terms import Term
 from ptec.ir import Op, TensorType, Value
 
 Axes = Sequence[int] | None

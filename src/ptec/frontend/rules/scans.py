@@ -9,11 +9,11 @@ import torch
 
 from ptec import ops, shapes
 from ptec.dtypes import FLOATS, DType
-from ptec.frontend.axes import bits_of, positions, shifted, with_axis
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
 from ptec.frontend.rules.formulas import logaddexp
-from ptec.frontend.terms import Term
+from ptec.frontend.rules.helpers.axes import bits_of, positions, shifted, with_axis
+from ptec.frontend.rules.helpers.terms import Term
 from ptec.ir import Value
 from ptec.ops import Builder
 from ptec.shapes import Dim

@@ -5,9 +5,9 @@ from typing import Any
 
 from ptec import ops, shapes
 from ptec.dtypes import FLOATS, DType
-from ptec.frontend.axes import along, flat, forbid, padded, shifted, with_axis
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers.axes import along, flat, forbid, padded, shifted, with_axis
 from ptec.frontend.rules.indexing import from_start, gather, result_size
 from ptec.frontend.rules.scans import doubling_distances, running_sum
 from ptec.frontend.rules.sorting import unstable_sort

@@ -5,15 +5,15 @@ from typing import Any
 
 from ptec import ops, shapes
 from ptec.dtypes import FLOATS, DType
-from ptec.frontend.axes import bits_of, flat, padded, shifted
-from ptec.frontend.importer import Importer, widened
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer, widened
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers.axes import bits_of, flat, padded, shifted
+from ptec.frontend.rules.helpers.terms import Term
 from ptec.frontend.rules.indexing import gather, nonzero
 from ptec.frontend.rules.pointwise import promoted
 from ptec.frontend.rules.scans import running_sum
 from ptec.frontend.rules.scatters import tally
 from ptec.frontend.rules.sorting import stable_sort, unstable_sort
-from ptec.frontend.terms import Term
 from ptec.ir import Value
 from ptec.ops.builder import Operand
 from ptec.shapes import Dim

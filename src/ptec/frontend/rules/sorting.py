@@ -5,12 +5,12 @@ from typing import Any
 
 from ptec import shapes
 from ptec.dtypes import FLOATS, DType
-from ptec.frontend.axes import count_true, flat, forbid, positions, reduced_shape, shifted, with_axis
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers.axes import count_true, flat, forbid, positions, reduced_shape, shifted, with_axis
+from ptec.frontend.rules.helpers.terms import Term
 from ptec.frontend.rules.indexing import gather
 from ptec.frontend.rules.scans import running_extreme, running_sum
-from ptec.frontend.terms import Term
 from ptec.ir import TensorType, Value
 from ptec.ops import Builder, with_dim
 from ptec.ops.builder import Operand

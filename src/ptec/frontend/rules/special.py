@@ -5,9 +5,9 @@ from typing import Any
 
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
-from ptec.frontend.terms import Term, formula
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers.terms import Term, formula
 from ptec.ir import Value
 
 _ROOT_PI, _ROOT_2 = math.sqrt(math.pi), math.sqrt(2)

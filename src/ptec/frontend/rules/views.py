@@ -8,8 +8,8 @@ from typing import Any
 from ptec import shapes
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
-from ptec.frontend.importer import Importer
-from ptec.frontend.registry import rule
+from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.registry import rule
 from ptec.ir import Value
 from ptec.ops import with_dim
 from ptec.shapes import Dim, less, less_equal, maximum, minimum, product

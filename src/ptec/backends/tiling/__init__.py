@@ -1,0 +1,1 @@
+"""Working through large tensors in pieces, so that no wide intermediate exists whole."""

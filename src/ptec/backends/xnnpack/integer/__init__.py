@@ -1,0 +1,1 @@
+"""Putting quantized operations on XNNPACK's integer kernels."""

@@ -1,0 +1,111 @@
+"""Running a file and its model on the same calls."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ptec.checking.difference import Difference, result_difference
+from ptec.checking.model import Call, Eager, Model, Result, cloned
+from ptec.checking.samples import Sampler, example_inputs
+from ptec.checking.sizes import SizeSpace, file_bounds, placeholders
+from ptec.errors import PtecError
+from ptec.frontend import Bounds
+from ptec.runtime.session import Session
+
+_SHAPES_TRIED = 24  # For each target, before concluding that the model takes none near it.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    call: Call
+    label: str
+    detail: str
+    was_run: bool = False
+    differs: bool = False
+
+
+def run_file(session: Session, call: Call) -> Result:
+    inputs = cloned(call.inputs)
+    return Result(session.call(call.method, inputs), inputs)
+
+
+def file_difference(session: Session, call: Call, want: Result, tolerance: float | None) -> Difference:
+    try:
+        return result_difference(run_file(session, call), want, tolerance)
+    except PtecError as error:
+        return Difference(torch.inf, str(error))
+
+
+class _Comparison:
+    def __init__(self, session: Session, model: Model, bounds: Bounds, tolerance: float | None) -> None:
+        self.session, self.model, self.bounds, self.tolerance = session, model, bounds, tolerance
+        self.eager = Eager(model, shares_state=session.shares_state)
+
+    def judged(self, call: Call, label: str, want: Result) -> Outcome:
+        found = file_difference(self.session, call, want, self.tolerance)
+        detail = found.problem or f"error {found.error:.1e}"
+        return Outcome(call, label, detail, was_run=True, differs=bool(found.problem))
+
+    def _first_valid(self, name: str, label: str, guesses: Iterable[list[object]]) -> Outcome:
+        skipped = Outcome(Call(name, []), label, "no sizes near these meet what export assumed")
+        for inputs in guesses:
+            call = Call(name, inputs)
+            try:
+                want = self.eager.call(call, must_say_something=True)
+            except Exception as error:  # The model's own code runs here, and may raise anything.
+                reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            else:
+                return self.judged(call, label, want)
+            if not skipped.call.inputs:
+                skipped = Outcome(call, label, f"eager fails: {reason}")
+        return skipped
+
+    def outcomes(self, name: str) -> Iterator[Outcome]:
+        program = self.model.programs[name]
+        space = SizeSpace(program, file_bounds(program, self.session.methods[name], self.bounds))
+        example = example_inputs(program)
+        sampler = Sampler(space.fakes, example)
+        for label, target in space.targets():
+            candidates = islice(space.near(target), _SHAPES_TRIED)
+            guesses = (guess for sizes in candidates for guess in sampler.guesses(space.shapes_at(sizes)))
+            yield self._first_valid(name, label if target else "resampled", guesses)
+        if example is not None and space.covers(example):
+            yield self._first_valid(name, "example", [example])
+
+
+def _mismatched_methods(session: Session, model: Model) -> Iterator[Outcome]:
+    for name in [*model.programs, *model.constants]:
+        if name not in session.methods:
+            has = ", ".join(session.methods)
+            yield Outcome(Call(name, []), "method", f"the file lacks this method. It has: {has}", differs=True)
+
+
+def _in_turns(streams: list[Iterator[Outcome]]) -> Iterator[Outcome]:
+    """So that each method sees the state that the others leave."""
+    while streams:
+        for stream in list(streams):
+            if outcome := next(stream, None):
+                yield outcome
+            else:
+                streams.remove(stream)
+
+
+def compare(session: Session, model: Model, bounds: Bounds, tolerance: float | None = None) -> Iterator[Outcome]:
+    """One outcome for each call. All are made on one loaded program, in this order."""
+    if missing := list(_mismatched_methods(session, model)):
+        yield from missing
+        return
+    names = [name for program in model.programs.values() for name in placeholders(program)]
+    if unknown := bounds.keys() - names:
+        raise PtecError(f"A bound names the input {min(unknown)!r}, but the inputs are {', '.join(names)}.")
+    comparison = _Comparison(session, model, bounds, tolerance)
+    for name, value in model.constants.items():
+        yield comparison.judged(Call(name, []), "constant", Result(pytree.tree_leaves(value), []))
+    if model.trials is None:
+        yield from _in_turns([comparison.outcomes(name) for name in model.programs])
+        return
+    for number, (inputs, outputs) in enumerate(model.trials(), 1):
+        yield comparison.judged(Call("forward", inputs), f"call {number}", Result(outputs, list(inputs)))

@@ -1,0 +1,112 @@
+"""The model that a file should match, and running it in eager mode without changing it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from ptec.frontend.importer.state.shared import SharedState
+
+State = dict[str, Any]
+
+
+class Call(NamedTuple):
+    method: str
+    inputs: Sequence[Any]  # Flat.
+
+
+class Result(NamedTuple):
+    outputs: list[Any]
+    inputs: list[Any]  # As the call left them.
+
+
+@dataclass
+class Model:
+    programs: dict[str, ExportedProgram]
+    # What the programs were exported from, where that is known. It is the better reference: export can be wrong.
+    modules: dict[str, torch.nn.Module] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+    quantize: str | None = None  # What the compiler is asked to do.
+    tolerance: float | None = None  # For `trials`, if they come from a quantized model.
+    # Inputs of `forward` with their outputs, for a model that knows its valid inputs. They are run in order.
+    trials: Callable[[], Iterable[tuple[Sequence[Any], list[Any]]]] | None = None
+
+
+def cloned(values: Iterable[Any]) -> list[Any]:
+    """Tensors that are one object stay so."""
+    copies: dict[int, torch.Tensor] = {}
+    return [copies.setdefault(id(x), x.detach().clone()) if isinstance(x, torch.Tensor) else x for x in values]
+
+
+def _changeable(program: ExportedProgram) -> State:
+    """Parameters are left out: they are large, and inference does not write them."""
+    stored = {**program.constants, **program.state_dict}
+    specs = program.graph_signature.input_specs
+    names = [spec.target for spec in specs if spec.target and spec.kind is not InputKind.PARAMETER]
+    return {name: stored[name] for name in names if isinstance(stored[name], torch.Tensor)}
+
+
+def _holds_tensor(module: torch.nn.Module, path: str) -> bool:
+    found: Any = module
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return isinstance(found, torch.Tensor)
+
+
+def _run_module(module: torch.nn.Module, program: ExportedProgram, state: State, inputs: list[Any]) -> list[Any]:
+    args, kwargs = pytree.tree_unflatten(inputs, program.call_spec.in_spec)
+    own = {name: tensor for name, tensor in state.items() if _holds_tensor(module, name)}
+    outputs = torch.func.functional_call(module, own, tuple(args), kwargs, tie_weights=False)
+    state.update(own)
+    return pytree.tree_leaves(outputs)
+
+
+def _run_graph(program: ExportedProgram, state: State, inputs: list[Any]) -> list[Any]:
+    """`program.module()` would refuse the sizes 0 and 1, and write to the program's own buffers."""
+    signature, given = program.graph_signature, iter(inputs)
+    stored = program.state_dict | state
+    operands = {
+        spec.target or spec.arg.name: stored[spec.target] if spec.target else next(given)
+        for spec in signature.input_specs
+    }
+    results = cloned(torch.fx.Interpreter(program.graph_module).run(*operands.values(), enable_io_processing=False))
+    pairs = list(zip(signature.output_specs, results, strict=True))
+    for spec, result in pairs:
+        if spec.kind.name.endswith("MUTATION") and spec.target:
+            operands[spec.target].copy_(result)
+    return [result for spec, result in pairs if spec.kind is OutputKind.USER_OUTPUT]
+
+
+def _is_all_nan(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() > 0 and bool(value.isnan().all())
+
+
+class Eager:
+    """Runs methods on a copy of their state. They share the state that they share in a compiled file."""
+
+    def __init__(self, model: Model, *, shares_state: bool = True) -> None:
+        self.model = model
+        self._sharing = SharedState(model.programs)
+        shared: State = {}
+        self._states = {name: shared if shares_state else {} for name in model.programs}
+
+    def call(self, call: Call, *, must_say_something: bool = False) -> Result:
+        """Raises whatever the model does, and then leaves the state as it was."""
+        program, kept = self.model.programs[call.method], self._states[call.method]
+        initial = _changeable(program)
+        common = partial(self._sharing.name_of, call.method)
+        current = {name: kept.get(common(name), tensor) for name, tensor in initial.items()}
+        state, inputs = dict(zip(current, cloned(current.values()), strict=True)), cloned(call.inputs)
+        module = self.model.modules.get(call.method)
+        run = _run_graph if module is None else partial(_run_module, module)
+        with torch.no_grad():
+            outputs = run(program, state, inputs)
+        if must_say_something and outputs and all(_is_all_nan(x) for x in outputs):
+            raise ValueError("every result is NaN")
+        kept.update({common(name): x for name, x in state.items() if not x.equal(current[name])})
+        return Result(cloned(outputs), inputs)

@@ -1,0 +1,1 @@
+"""Getting an ExportedProgram: from a module, or from a `.pt2` file."""

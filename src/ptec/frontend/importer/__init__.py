@@ -1,0 +1,1 @@
+"""Walking an exported graph, and lowering each call to the IR."""

@@ -1,0 +1,1 @@
+"""Making weights narrow, when the user asks for it."""
