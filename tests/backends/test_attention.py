@@ -117,3 +117,8 @@ def test_layers_share_their_mask(check):
     calls = [(torch.randn(b, n, 8), torch.arange(n).repeat(b, 1) > 2) for b, _, n in SIZES]
     program = check(Encoder().eval(), *calls, dims=[{0: batch, 1: keys}] * 2, backends=["xnnpack"]).program
     assert instructions(program).count("aten::amax.out") == 1
+
+
+def test_a_length_that_may_be_zero(check):
+    calls = [torch.randn(4, n, 7) for n in (5, 0, 9, 1)]
+    check(lambda x: (x @ x.mT / 8).softmax(-1) @ x, *calls, dims=[{1: Dim("n", max=9)}])

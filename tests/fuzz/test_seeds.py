@@ -14,7 +14,7 @@ from tests.fuzz.shrinking import shrunk
 from tests.fuzz.trial import DROPPED, MATCHED, trial
 
 
-@pytest.mark.parametrize("first", range(40, 100, 20))
+@pytest.mark.parametrize("first", range(0, 100, 20))
 def test_random_graphs_match_eager(first):
     outcomes = []
     for seed in range(first, first + 20):
@@ -55,7 +55,7 @@ def test_a_wrong_rule_is_named_and_its_graph_is_shrunk():
 
     graph = graph_of("x0 + 1", "v0.sin()", "v1 * 2")
     assert trial(graph).outcome == MATCHED
-    with mock.patch.object(passes.arithmetic, "RULES", passes.arithmetic.RULES + rules):
+    with mock.patch("ptec.api.pipeline.OPTIMIZE", (passes.sweeping("wrong", rules), *passes.OPTIMIZE)):
         short, verdict = shrunk(graph, trial(graph), trial)
     assert verdict.failed
     assert verdict.outcome.endswith("forget_the_sine")

@@ -204,3 +204,24 @@ def test_nan_passes_every_product_on_its_way_to_a_test():
     x = torch.randn(1, 4, 6, 6)
     x[0, 0, 1, 2] = math.nan
     check(model, (x, torch.ones(6, 6).triu().bool()))
+
+
+@pytest.mark.parametrize("taps", [1, 2, 3, 5, 10, 26])
+def test_an_infinity_stays_in_its_own_windows(taps):
+    def model(x):
+        padded = functional.pad(x, (1, 1), value=-math.inf)
+        return functional.conv1d(padded, torch.ones(2, 1, taps), groups=2), functional.avg_pool1d(padded, taps, 1)
+
+    check(model, torch.ones(1, 2, 40))
+
+
+def test_the_magnitude_of_zero_is_positive():
+    exactly(lambda x: 1 / x.abs(), torch.tensor([-0.0, 0.0, -2.0]))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_whose_scores_are_all_infinite(causal):
+    def model(q, k):
+        return functional.scaled_dot_product_attention(q.log(), k, k, is_causal=causal)
+
+    check(model, (torch.tensor([[[0.0], [2.0], [0.0]]]), torch.tensor([[[1.0], [2.0], [3.0]]])))

@@ -77,7 +77,7 @@ def test_attention_is_recognized_unless_its_scores_are_needed(returns_scores):
 
     function = after(attention.RULES, built(body, tensor(2, 3, 4), tensor(3, 3, dtype=DType.bool)))
     found = [node.attrs for node in function.body if node.op is ops.ATTENTION]
-    assert found == ([] if returns_scores else [(0.5, ("keep", "bias"), None)])
+    assert found == ([] if returns_scores else [(0.5, ("keep", "bias"), None, False)])
 
 
 @pytest.mark.parametrize(("count", "sums"), [(1 << 14, 1), (1 << 15, 2)])

@@ -127,6 +127,7 @@ class _Tracer:
         self._moved: dict[int, list[Region]] = {}
         self._filled: set[Region] = set()
         self._read: set[Region] = set()
+        self._resized: dict[Region, Step] = {}
         self._state: list[Region] = []
         self._steps: list[Step] = []
         self._open_loops: list[int] = []
@@ -191,7 +192,10 @@ class _Tracer:
         return Step(reads, writes=[region for region in written if region not in updated])
 
     def _kernel(self, call: KernelCall) -> Step:
-        if call.operator in RESIZES or len(call.args) < 2:
+        if call.operator in RESIZES:
+            self._resized |= dict.fromkeys(self._regions(call.args[-1:]), step := Step())
+            return step
+        if len(call.args) < 2:
             return Step()
         if call.operator == VIEW:
             self._bound[call.args[-1]] = self._regions(call.args[:1])
@@ -230,10 +234,15 @@ class _Tracer:
     def _delegate(self, call: DelegateCall) -> Step:
         interface = self._interfaces.of(self._method.delegates[call.delegate])
         if interface and not interface.fault:
-            return self._access(
+            step = self._access(
                 (index for position, index in enumerate(call.args) if position in interface.inputs),
                 (index for position, index in enumerate(call.args) if position in interface.outputs),
             )
+            # A delegate is skipped when its results are empty. They were sized before it, and hold nothing older.
+            for region in step.writes:
+                if region in self._resized and region not in self._filled:
+                    self._resized[region].begins.append(region)
+            return step
         # Outputs come last. Others that nothing has written may be outputs or views, so they overwrite nothing.
         step = self._access(call.args[:-1], call.args[-1:])
         while step.reads and step.reads[-1] not in self._filled and step.reads[-1] not in self._read:

@@ -30,8 +30,10 @@ def _over_budget(name: str, buffers: list[Buffer], budget: int, fixed: int, alig
     need = bounds.lower_bound(spans, alignment) + fixed
     lines = [f"The method {name} does not fit in {budget:,} bytes: {need:,} are in use at once. Live at the peak:"]
     lines += [f"  {b.type.max_bytes:>13,}  {b.type} {b.origin}" for b in live[:_MOST_LISTED]]
-    lines += [f"  and {len(live) - _MOST_LISTED} smaller tensors"] * (len(live) > _MOST_LISTED)
-    lines += [f"  {fixed:>13,}  state and padding"] * bool(fixed)
+    if len(live) > _MOST_LISTED:
+        lines.append(f"  and {len(live) - _MOST_LISTED} smaller tensors")
+    if fixed:
+        lines.append(f"  {fixed:>13,}  state and padding")
     return MemoryBudgetError(
         "\n".join([*lines, "Lower the maximum sizes, leave inputs or outputs unplanned, or allow more."])
     )
@@ -70,11 +72,11 @@ def plan(assembler: MethodAssembler, states: dict[str, int], state_size: int, no
     for slot, state in assembler.states.items():
         slot.tensor.name = state.name
         if slot.buffer.home is Home.STATE:
-            slot.tensor.data = state.initial.data
+            slot.tensor.data = state.initial.data if state.type.max_bytes else None
             slot.buffer.start, slot.buffer.end = 0, len(method.instructions) + 1
             _locate(slot.buffer, 2, states[state.name], notes)
     if states:
-        method.arenas.append(state_size + padding)
+        method.arenas.append(max(state_size, 1) + padding)
         notes.lower_bounds.append(state_size)
 
 

@@ -70,16 +70,22 @@ class Masks(NamedTuple):
         return Masks(**{name: change(mask) for name, mask in self.given.items()})
 
 
-def _attend(*operands: torch.Tensor, scale: float, masks: tuple[str, ...], causal: int | None) -> torch.Tensor:
+def _attend(
+    *operands: torch.Tensor, scale: float, masks: tuple[str, ...], causal: int | None, safe: bool = False
+) -> torch.Tensor:
     q, k, v = operands[:3]
     given = dict(zip(masks, operands[3:], strict=True))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * scale
     if "keep" in given:
         scores = scores.where(given["keep"].bool(), 0)
+    bias = given.get("bias", scores.new_zeros(()))
     if causal is not None:
-        scores = scores + torch.full_like(scores, MASKED).triu(causal + 1)
-    return (scores + given.get("bias", 0)).softmax(-1) @ v * given.get("alive", 1)
+        bias = torch.full_like(scores, MASKED).triu(causal + 1)
+    if not safe:
+        return (scores + bias).softmax(-1) @ v * given.get("alive", 1)
+    weights: torch.Tensor = torch._safe_softmax(scores + bias.where(bias != MASKED, -torch.inf), -1)
+    return weights @ v * given.get("alive", 1)
 
 
 # softmax(q @ k.T * scale) @ v, on [batch, heads, rows, width]. Consecutive heads of q share one of k and v.

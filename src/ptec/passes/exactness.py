@@ -4,7 +4,8 @@ from ptec import ops
 from ptec.dtypes import FLOATS, DType
 from ptec.ir import Function, Node, Value
 from ptec.ops import Builder
-from ptec.ops.attributes import Cast, Pool
+from ptec.ops.attributes import Attention, Cast, Pool
+from ptec.ops.elementwise import BY_NAME
 from ptec.passes.arithmetic import uniform
 from ptec.passes.layout import unexpanded
 from ptec.passes.needs import Need, Needs
@@ -42,6 +43,32 @@ def keep_nan_in_maximum(b: Builder, node: Node[Pool], needs: Needs) -> Value | N
     return b.where(b.cast(nans, DType.bool), float("nan"), b.apply(ops.MAX_POOL, node.attrs, x))
 
 
+def clear_sign(b: Builder, node: Node, needs: Needs) -> Value | None:
+    """The portable kernel leaves -0.0 as it is."""
+    is_shown = node.output.dtype in FLOATS and Need.EXACT in needs[node.output]
+    return b.add(b.copy(node, *node.inputs), 0.0) if is_shown else None
+
+
+def find_dead_rows_on_scores(b: Builder, node: Node[Attention], needs: Needs) -> Value | None:
+    """Otherwise they are found on the mask, which assumes that no score is -inf by itself."""
+    operands = [needs.contents[x] for x in node.inputs[:2]]
+    is_tested = Need.TESTED in needs[node.output] and not all(x.learned for x in operands)
+    if not is_tested and not any(x.infinite for x in operands):
+        return None
+    if not can_be_exact(b.target, node, "amax.out", "eq.Tensor_out", "where.self_out"):
+        return None
+    return b.apply(node.op, node.attrs._replace(safe=True), *node.inputs)
+
+
+_RULES: InformedRules[Needs] = {
+    ops.ADD: drop_zero,
+    ops.CAST: keep_rounding,
+    ops.MAX_POOL: keep_nan_in_maximum,
+    ops.ATTENTION: find_dead_rows_on_scores,
+    BY_NAME["abs"]: clear_sign,
+}
+
+
 def settle_exactness(function: Function, target: Target) -> None:
-    rules: InformedRules[Needs] = {ops.ADD: drop_zero, ops.CAST: keep_rounding, ops.MAX_POOL: keep_nan_in_maximum}
-    rewrite_once(function, target, rules, Needs(function))
+    """Runs before attention is recognized, so all attention that it sees is PyTorch's own."""
+    rewrite_once(function, target, _RULES, Needs(function))

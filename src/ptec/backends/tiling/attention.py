@@ -1,5 +1,6 @@
 """Attention as matrix products, a few heads at a time, so that the scores never exist all at once."""
 
+import math
 from typing import Any
 
 from ptec import ops
@@ -17,26 +18,35 @@ RULES = Rules()
 _LARGEST_SCORE = 1e37
 
 
-def _product(b: Builder, q: Value, k: Value, v: Value, masks: Masks) -> Value:
+def _safe_softmax(b: Builder, scores: Value, bias: Value | None) -> Value:
+    if bias:
+        scores = b.add(scores, b.where(b.elementwise("eq", bias, MASKED), -math.inf, bias))
+    peaks = b.reduce(ops.AMAX, b.pad(scores, [(0, 1)], -math.inf), [-1])
+    return b.where(b.elementwise("eq", peaks, -math.inf), 0, b.softmax(scores, -1))
+
+
+def _product(b: Builder, q: Value, k: Value, v: Value, masks: Masks, safe: bool) -> Value:
     scores = b.matmul(q, k, transpose_b=True)
     if masks.keep:
         scores = b.where(masks.keep, scores, 0) if masks.keep.dtype is DType.bool else b.mul(scores, masks.keep)
-    if masks.bias:
-        scores = b.add(scores, masks.bias)
-    result = b.matmul(b.softmax(scores, -1), v)
+    if safe:
+        weights = _safe_softmax(b, scores, masks.bias)
+    else:
+        weights = b.softmax(b.add(scores, masks.bias) if masks.bias else scores, -1)
+    result = b.matmul(weights, v)
     return b.mul(result, masks.alive) if masks.alive else result
 
 
-def _all_heads(b: Builder, q: Value, k: Value, v: Value, masks: Masks) -> Value:
+def _all_heads(b: Builder, q: Value, k: Value, v: Value, masks: Masks, safe: bool) -> Value:
     """Heads that share their keys get an axis of their own, along which the keys broadcast."""
     if k.shape[1] in (1, q.shape[1]):
-        return _product(b, q, k, v, masks)
+        return _product(b, q, k, v, masks, safe)
 
     def grouped(x: Value) -> Value:
         groups = 1 if x.shape[1] == 1 else k.shape[1]
         return b.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
 
-    result = _product(b, grouped(q), grouped(k), grouped(v), masks.map(grouped))
+    result = _product(b, grouped(q), grouped(k), grouped(v), masks.map(grouped), safe)
     return b.reshape(result, (*q.shape[:3], v.shape[3]))
 
 
@@ -62,26 +72,26 @@ def _stacked(b: Builder, x: Value, heads: Dim, width: Dim) -> Value:
     return b.transpose(b.reshape(x, (*x.shape[:2], heads, width)), 1, 2)
 
 
-def _head_by_head(b: Builder, q: Value, k: Value, v: Value, masks: Masks) -> Value:
+def _head_by_head(b: Builder, q: Value, k: Value, v: Value, masks: Masks, safe: bool) -> Value:
     count = upper(q.shape[1])
     queries, keys, values = (_single_heads(b, x) for x in (q, k, v))
 
     def attend(head: int) -> Value:
         own = masks.map(lambda mask: b.squeeze(_heads(b, mask, head, 1), 1))
         shared = head * len(keys) // count
-        return _product(b, queries[head], keys[shared], values[shared], own)
+        return _product(b, queries[head], keys[shared], values[shared], own, safe)
 
     return _stacked(b, b.concat([attend(head) for head in range(count)], 2), count, v.shape[3])
 
 
-def _group_by_group(b: Builder, q: Value, k: Value, v: Value, masks: Masks, step: int) -> Value:
+def _group_by_group(b: Builder, q: Value, k: Value, v: Value, masks: Masks, safe: bool, step: int) -> Value:
     heads = upper(q.shape[1])
     sharing = heads // upper(k.shape[1])
 
     def attend(first: int) -> Value:
         keys, values = (_heads(b, x, first // sharing, max(1, step // sharing)) for x in (k, v))
         own = masks.map(lambda mask: _heads(b, mask, first, step))
-        return _all_heads(b, _heads(b, q, first, step), keys, values, own)
+        return _all_heads(b, _heads(b, q, first, step), keys, values, own, safe)
 
     return b.concat([attend(first) for first in range(0, heads, step)], 1)
 
@@ -142,10 +152,10 @@ def expand_attention(b: Builder, node: Node[Attention]) -> Value:
     heads = q.shape[1]
     step = _heads_per_step(q, k, profile.cached_score_bytes) if isinstance(heads, int) and heads else None
     if step == 1:
-        return _head_by_head(b, q, k, v, masks)
+        return _head_by_head(b, q, k, v, masks, node.attrs.safe)
     if step is None or step == heads:
-        return _all_heads(b, q, k, v, masks)
-    return _group_by_group(b, q, k, v, masks, step)
+        return _all_heads(b, q, k, v, masks, node.attrs.safe)
+    return _group_by_group(b, q, k, v, masks, node.attrs.safe, step)
 
 
 def _energy(b: Builder, x: Value) -> Value:

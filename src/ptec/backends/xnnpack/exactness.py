@@ -9,7 +9,7 @@ from ptec.backends.tiling import attention
 from ptec.dtypes import DType
 from ptec.ir import Function, Node, Trait, Value
 from ptec.ops import Builder
-from ptec.ops.attributes import Pool, Reduce
+from ptec.ops.attributes import Conv, Pool, Reduce
 from ptec.ops.elementwise import BY_NAME
 from ptec.passes.arithmetic import uniform
 from ptec.passes.needs import Need, Needs
@@ -19,6 +19,7 @@ from ptec.shapes import Dim, lower, product
 from ptec.target import Target
 
 NARROW_ROW = 256  # From this width on, the optimized layer norm kernel takes its variance stably.
+_DEPTHWISE_TAPS = (3, 4, 9, 25)
 _EPSILONS = 1e-30, 0.5
 _ROOTS = (BY_NAME["sqrt"], BY_NAME["rsqrt"])
 _LOSE_INFINITY = (*_ROOTS, BY_NAME["log"])
@@ -81,6 +82,20 @@ def refusal(node: Node, needs: Needs, target: Target) -> str | None:
     return reason if reason and can_be_exact(target, node, *_KERNELS.get(node.op, (f"{node.op}.out",))) else None
 
 
+def _is_finite(layer: Node, needs: Needs) -> bool:
+    return Need.TESTED not in needs[layer.output] and needs.contents[layer.inputs[0]].is_finite
+
+
+def keep_infinity_in_its_windows(b: Builder, node: Node[Conv], needs: Needs) -> Value | None:
+    """XNNPACK's depthwise kernels multiply some neighbours of a window by 0, unless they have just as many taps."""
+    weight, taps = node.inputs[1], product(node.inputs[1].shape[2:])
+    if not weight.is_constant or weight.shape[:2] != (node.attrs.groups, 1) or weight.dtype is not DType.float32:
+        return None
+    if taps in _DEPTHWISE_TAPS or taps > max(_DEPTHWISE_TAPS) or _is_finite(node, needs):
+        return None
+    return kernels.conv(b, node) if can_be_exact(b.target, node, "convolution.out") else None
+
+
 def divide_sum(b: Builder, node: Node[Reduce], needs: Needs) -> Value | None:
     """XNNPACK multiplies by 1 / n, and then the mean of 41 ones is less than 1."""
     [x], axes = node.inputs, node.attrs.axes
@@ -95,8 +110,10 @@ def divide_window(b: Builder, node: Node[Pool], needs: Needs) -> Value | None:
     [x], need = node.inputs, needs[node.output]
     if x.dtype is not DType.float32:
         return None
-    if Need.TESTED in need or needs.contents[node.output].nan:
+    if not _is_finite(node, needs):
         return kernels.avg_pool(b, node) if can_be_exact(b.target, node, "avg_pool2d.out") else None
+    if node.op is ops.SUM_POOL:
+        return None
     is_padded, area = any(map(sum, node.attrs.pads)), math.prod(node.attrs.window)
     if not need or (is_power_of_two(area) and not is_padded):
         return None
@@ -120,6 +137,8 @@ def keep_exact(function: Function, target: Target) -> None:
     rules: InformedRules[Needs] = {
         ops.MEAN: divide_sum,
         ops.AVG_POOL: divide_window,
+        ops.SUM_POOL: divide_window,
+        ops.CONV: keep_infinity_in_its_windows,
         ops.LAYER_NORM: centre_rows,
         ops.ATTENTION: lambda b, node, _: attention.fill_by_product(b, node),
     }

@@ -83,6 +83,8 @@ def attention(
     q, scale = _scaled(b, q, options["scale"])
     batch = ops.broadcast_shape(*(x.shape[:-2] for x in ((q,) if options["enable_gqa"] else (q, k, v))))
     result_shape = (*batch, q.shape[-2], v.shape[-1])
+    if 0 in result_shape:  # Eager then never looks at the mask.
+        return b.full(result_shape, 0, q.dtype)
     if causal and mask:
         visible = b.elementwise("le", b.arange(k.shape[-2]), b.unsqueeze(b.arange(q.shape[-2]), 1))
         mask, causal = b.where(visible, mask, False if mask.dtype is DType.bool else -math.inf), False
