@@ -122,7 +122,9 @@ def test_what_export_assumed_of_automatic_dims_is_checked(capfd):
 
 
 def test_guards_can_be_turned_off():
-    method = Loaded(compiled(exported(torch.tanh, ones((4, 2)), [{0: n}]), guards=False))
+    program = exported(torch.tanh, ones((4, 2)), [{0: n}])
+    assert "aten::gelu.out" in compiled(program).operators  # It is how a guard prints its message.
+    method = Loaded(compiled(program, guards=False))
     assert_same(method(torch.ones(2, 2)), [torch.ones(2, 2).tanh()])
     assert "aten::gelu.out" not in method.program.operators
 

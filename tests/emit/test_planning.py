@@ -25,6 +25,9 @@ def test_a_concatenation_is_written_where_it_ends_up():
 
     program = check(model, *((torch.randn(2, 4), torch.randn(n, 4)) for n in (3, 8, 1)), dims=[None, {0: rows}]).program
     assert "aten::cat.out" not in instructions(program)
+    # Along the last axis, the parts are interleaved, so they must be copied.
+    interleaved = check(lambda x: torch.cat([x.flip(0), x.flip(1)], 1).cumsum(0), torch.randn(2, 4)).program
+    assert "aten::cat.out" in instructions(interleaved)
 
 
 def test_kernels_work_in_place_only_on_what_is_not_needed_again():

@@ -31,6 +31,11 @@ def overlaps(buffers, offsets):
     return any(together(a, b) and together((x, x + a[2]), (y, y + b[2])) for (a, x), (b, y) in pairs)
 
 
+def test_the_oracle_sees_an_overlap():
+    assert overlaps([(0, 2, 4), (1, 3, 4)], [0, 3])
+    assert not overlaps([(0, 2, 4), (1, 3, 4)], [0, 4])
+
+
 def least_height(buffers, alignment):
     """Some order of dropping the buffers onto one another gives the best placement."""
     heights = []

@@ -15,16 +15,20 @@ from tests.support import check, exported, instructions
 batch, steps = Dim("batch", min=1, max=3), Dim("steps", min=1, max=9)
 
 
-def left_of(model, *calls, dims=None, stage="schedule"):
-    check(model, *calls, dims=dims)
+def counts_after(stage, model, call, dims=None):
     counts = Counter()
 
     def observe(name, function):
         if name == stage:
             counts.update(node.op.name for node in function.body.walk() if node.op is not ops.GUARD)
 
-    ptec.compile(exported(model, calls[0] if isinstance(calls[0], tuple) else calls[:1], dims), _listeners=[observe])
+    ptec.compile(exported(model, call if isinstance(call, tuple) else (call,), dims), _listeners=[observe])
     return counts
+
+
+def left_of(model, *calls, dims=None, stage="schedule"):
+    check(model, *calls, dims=dims)
+    return counts_after(stage, model, calls[0], dims)
 
 
 def normalized(layer, channels):
@@ -42,7 +46,9 @@ def test_a_chain_of_convolutions_absorbs_its_norms_and_stays_channels_last():
         nn.MaxPool2d(2),
         normalized(nn.ConvTranspose2d(8, 6, 2, stride=2, groups=2), 6),
     ).eval()
-    counts = left_of(model, *(torch.randn(b, 3, 12, 12) for b in (2, 3, 1)), dims=[{0: batch}])
+    calls = [torch.randn(b, 3, 12, 12) for b in (2, 3, 1)]
+    assert {"pad", "mul", "add"} <= counts_after("import", model, calls[0]).keys()
+    counts = left_of(model, *calls, dims=[{0: batch}])
     assert counts == {"permute": 2, "conv": 2, "conv_transpose": 1, "max_pool": 1, "clamp": 3}
 
 
@@ -51,6 +57,7 @@ def test_dead_and_repeated_work_goes():
         x.exp()
         return x.tanh() + x.tanh().clone() * 1
 
+    assert {"exp": 1, "tanh": 2}.items() <= counts_after("import", model, torch.randn(3)).items()
     assert left_of(model, torch.randn(3), stage="simplify") == {"tanh": 1, "add": 1}
 
 
@@ -68,14 +75,18 @@ def test_transposes_cancel_across_reshapes_and_elementwise_work():
         return heads.reshape(x.shape[0], 2, -1, 2).transpose(1, 2).flatten(2)
 
     calls = [torch.randn(b, n, 4) for b, n in ((2, 5), (3, 9), (1, 1))]
-    assert left_of(model, *calls, dims=[{0: batch, 1: steps}], stage="simplify")["permute"] == 0
+    dims = [{0: batch, 1: steps}]
+    assert counts_after("import", model, calls[0], dims)["permute"] == 3
+    assert left_of(model, *calls, dims=dims, stage="simplify")["permute"] == 0
 
 
 def test_broadcasts_are_not_materialized():
     def model(x, y):
         return (y.expand_as(x) * 2).exp() + x
 
-    assert left_of(model, (torch.randn(3, 4), torch.randn(4)))["expand"] == 0
+    call = torch.randn(3, 4), torch.randn(4)
+    assert counts_after("import", model, call)["expand"] == 1
+    assert left_of(model, call)["expand"] == 0
 
 
 def test_a_wide_layer_goes_by_blocks_of_rows():
@@ -90,6 +101,8 @@ def test_a_wide_layer_goes_by_blocks_of_rows():
     calls = [torch.randn(b, n, 4) for b, n in ((2, 5), (3, 400), (1, 1), (2, 126), (1, 253))]
     program = check(Gated(), *calls, dims=[{0: batch, 1: Dim("n", max=400)}], backends=["xnnpack"]).program
     assert "aten::index_put_" in instructions(program)
+    few_rows = ptec.compile(exported(Gated(), calls[:1]))
+    assert "aten::index_put_" not in instructions(few_rows)
 
 
 def test_every_node_outside_the_delegate_has_a_reason():
@@ -121,4 +134,7 @@ def test_long_sums_keep_their_precision():
 
     torch.manual_seed(0)
     calls = [torch.rand(rows, 2) * 4 for rows in (5000, 2, 1_000_003, 2048)]
-    check(model, *calls, dims=[{0: Dim("rows", min=2, max=1 << 20)}], tolerance=1e-5)
+    dims = [{0: Dim("rows", min=2, max=1 << 20)}]
+    check(model, *calls, dims=dims, tolerance=1e-5)
+    before, after = (counts_after(stage, model, calls[0], dims) for stage in ("import", "simplify"))
+    assert after["sum"] >= 2 * (before["sum"] + before["mean"]) > 0  # Each is done in stages.

@@ -145,6 +145,7 @@ def test_weights_move_to_a_ptd_file(tmp_path):
     values = [constant(), constant(9), out, square, constant(7, 7)]
     instructions = [call("mul.out", 3, 4, 2)]
     whole.methods.append(Method("constants", values, [], [0, 1, 2], instructions, arenas=[32]))
+    assert floats(7, 7).read() in encode(whole)
     program, weights = external.split(whole)
     (tmp_path / "a.pte").write_bytes(encode(program))
     with open(tmp_path / "a.ptd", "wb") as file:

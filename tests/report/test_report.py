@@ -78,7 +78,9 @@ def test_text_and_summary_use_the_notes():
 
 def test_names_cannot_control_a_terminal():
     executable = Executable([Method(HOSTILE, [HOSTILE], [], [0])])
-    assert "\x1b" not in report.text(executable, name=HOSTILE) + report.summary(executable)
+    for shown in report.text(executable, name=HOSTILE), report.summary(executable):
+        assert "\\x1b[2J" in shown
+        assert "\x1b" not in shown
 
 
 def test_a_broken_structure_is_refused():

@@ -57,6 +57,7 @@ def test_the_list_for_a_file_gives_a_target_with_its_kernels():
     options = f"-DEXECUTORCH_SELECT_OPS_LIST={operator_list(called)} -DEXECUTORCH_BUILD_KERNELS_OPTIMIZED=ON"
     target = Target(operators=parse_operators(options))
     assert all(map(target.kernel, called))
+    assert Target().kernel("aten::add.out") and Target().for_functional("aten::add.Tensor")
     assert target.kernel("aten::add.out") is None
     assert target.for_functional("aten::add.Tensor") is None
 

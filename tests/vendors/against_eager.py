@@ -48,4 +48,6 @@ def test_file_matches_eager(partitioner, backend, make, shape):
     torch.manual_seed(0)
     program = check(make(), *(torch.randn(shape) for _ in range(3)), backends=[partitioner()]).program
     assert {delegate.backend for delegate in program._executable.methods[0].delegates} == {backend}
-    assert not {"aten::linear.out", "aten::convolution.out"} & {*instructions(program)}
+    layers = {"aten::mm.out", "aten::convolution.out"}
+    assert layers & {*instructions(check(make(), torch.randn(shape), backends=["portable"]).program)}
+    assert not layers & {*instructions(program)}

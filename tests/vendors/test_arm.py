@@ -47,7 +47,9 @@ def test_conformer_through_tosa_matches_eager():
     edge = exir.to_edge_transform_and_lower(ptec.export(model, calls[0]), partitioner=[tosa("TOSA-1.0+FP")])
     emulated = Emulated(edge, by_reference_model)
     assert {delegate.backend for delegate in emulated.method.delegates} == {"TOSABackend"}
-    assert not {"aten::linear.out", "aten::convolution.out"} & {*ptec.Program(emulated.executable).operators}
+    layers = {"aten::mm.out", "aten::convolution.out"}
+    assert layers <= {*ptec.compile(model, calls[0], backend="portable").operators}
+    assert not layers & {*ptec.Program(emulated.executable).operators}
     for call in calls:
         assert_same(emulated(*call), [x.detach() for x in model(*call)])
 

@@ -156,7 +156,9 @@ def test_scalars_and_sizes_that_a_delegate_finds_in_the_data():
 
 def test_vulkan_gets_no_partition_that_returns_only_sizes():
     program = exported(lambda x: torch.rand(x.shape[0], 3), (torch.randn(4, 8),), (ROWS,))
-    result = compiled(program, backend=VulkanPartitioner({"require_dynamic_shapes": True}))
+    partitioner = VulkanPartitioner({"require_dynamic_shapes": True})
+    assert partitioner.partition(exir.to_edge(program).exported_program()).partition_tags
+    result = compiled(program, backend=partitioner)
     assert "delegate" not in instructions(result)
     assert Loaded(result)(torch.randn(7, 8))[0].shape == (7, 3)
 

@@ -102,6 +102,9 @@ def test_state_outside_a_buffer_is_warned_about(first):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_weights_that_pytorch_derives_at_each_call_are_no_state():
     model = nn.Sequential(nn.utils.weight_norm(nn.Linear(3, 3)), nn.GRU(3, 2))
+    weight = model[0].weight
+    model(torch.randn(4, 3))
+    assert model[0].weight is not weight  # It is assigned at each call.
     with warnings.catch_warnings():
         warnings.simplefilter("error", PtecWarning)
         assert ptec.compile(exported(model, (torch.randn(4, 3),)))._executable.methods[0].arenas[1:] == []

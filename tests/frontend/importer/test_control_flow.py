@@ -21,7 +21,9 @@ def test_branches_hold_delegates_and_share_memory():
     model, calls = Choice().eval(), (torch.rand(3, 4), -torch.rand(8, 4), torch.rand(2, 4))
     both = check(model, *calls, dims=[{0: rows}], backends=["xnnpack"]).program
     one = compiled(exported(model.a, calls[:1], [{0: rows}]))
+    assert "aten::mm.out" in instructions(compiled(exported(model, calls[:1]), backend="portable"))
     assert "aten::mm.out" not in instructions(both)
+    assert instructions(both).count("delegate") >= 4  # One on each side of each branch's norm.
     assert both._executable.methods[0].arenas[0] < 1.1 * one._executable.methods[0].arenas[0]
 
 

@@ -55,9 +55,10 @@ def test_an_operator_without_an_out_variant_is_refused():
 
 
 def test_a_composite_operator_needs_no_kernel():
-    assert not any(
-        "ptec_test" in name for name in check(torch.ops.ptec_test.composite, torch.ones(3)).program.operators
-    )
+    source = exported(torch.ops.ptec_test.composite, (torch.ones(3),))
+    assert source.graph.find_nodes(op="call_function", target=torch.ops.ptec_test.composite.default)
+    program = check(torch.ops.ptec_test.composite, torch.ones(3)).program
+    assert not any("ptec_test" in name for name in program.operators)
 
 
 def test_an_operator_must_be_in_a_selective_build():
@@ -80,6 +81,7 @@ def test_a_file_keeps_to_its_build_or_names_what_is_missing(backend):
     whole = compiled(source, backend=backend)
     text = operator_list(whole.operators)
     assert compiled(source, backend=backend, operators=text).to_bytes() == whole.to_bytes()
+    assert set(text.split(",")) <= set(whole.operators)
     for missing in text.split(","):
         allowed = set(whole.operators) - {missing}
         try:

@@ -114,6 +114,8 @@ def test_a_squeeze_that_changes_no_result_is_not_warned_about():
     def model(x):
         return x.squeeze().relu().view(x.shape), x.squeeze().sum(), x.squeeze(0) + x, x[..., None].squeeze(-1) * 2
 
+    with pytest.warns(PtecWarning, match="squeeze"):
+        compiled(exported(lambda x: x.squeeze().relu(), matrices()[:1], DIMS))
     with warnings.catch_warnings():
         warnings.simplefilter("error", PtecWarning)
         check(model, *matrices(), dims=DIMS)
@@ -124,6 +126,8 @@ def test_a_squeeze_that_the_model_undoes_is_not_warned_about():
         y = x[..., None].squeeze()
         return (y[None] if y.dim() == 1 else y) * 2
 
+    with pytest.warns(PtecWarning, match="squeeze"):
+        compiled(exported(lambda x: x[..., None].squeeze() * 2, (torch.randn(4, 3),), [{0: Dim("n", max=5)}]))
     with warnings.catch_warnings():
         warnings.simplefilter("error", PtecWarning)
         check(model, torch.randn(4, 3), torch.randn(1, 3), dims=[{0: Dim("n", max=5)}])

@@ -1,6 +1,7 @@
 """Fourier transforms, and the complex numbers that they give."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.export import Dim
 from torch.utils._pytree import tree_map
 
 import ptec
+from ptec.frontend.rules.helpers import dft
 from tests.many_layers import Each
 from tests.support import check, compiled, exported
 
@@ -28,9 +30,18 @@ def all_transforms(z, **options):
     return whole + [transform(z.real, **options) for transform in (fft.fft, fft.rfft, fft.ihfft)]
 
 
-@pytest.mark.parametrize("length", [6, 131, 400, 2 * 257], ids=["short", "prime", "factored", "with a prime factor"])
-def test_lengths(length):
-    check(on_complex(all_transforms), torch.randn(2, length, 2), tolerance=1e-5)
+@pytest.mark.parametrize(
+    ("length", "by_factors", "by_convolution"),
+    [(6, False, False), (131, True, True), (400, True, False), (2 * 257, True, True)],
+    ids=["short", "prime", "factored", "with a prime factor"],
+)
+def test_lengths(length, by_factors, by_convolution):
+    with (
+        mock.patch.object(dft, "_by_factors", wraps=dft._by_factors) as factoring,
+        mock.patch.object(dft, "_by_convolution", wraps=dft._by_convolution) as convolving,
+    ):
+        check(on_complex(all_transforms), torch.randn(2, length, 2), tolerance=1e-5)
+    assert (factoring.called, convolving.called) == (by_factors, by_convolution)
 
 
 def test_options():
