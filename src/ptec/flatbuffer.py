@@ -208,11 +208,12 @@ class _Reader:
         count = min(table.slots, size // 2 - 2)
         places = struct.unpack_from(f"<{count}H", self._buffer, start + 4) + (0,) * (table.slots - count)
         defaults = {name: 0 if _scalar(kind) else None for name, (_, kind) in table.fields.items()}
-        fields = [
-            (name, kind, places[slot + isinstance(kind, Union)], places[slot])
-            for name, (slot, kind) in table.fields.items()
-        ]
-        return defaults, [field for field in fields if field[2]]
+        present: list[tuple[str, Kind, int, int]] = []
+        for name, (slot, kind) in table.fields.items():
+            value_slot = slot + 1 if isinstance(kind, Union) else slot
+            if places[value_slot]:
+                present.append((name, kind, places[value_slot], places[slot]))
+        return defaults, present
 
     def _child(self, kind: Kind, start: int) -> Any:
         if isinstance(kind, Table):

@@ -32,7 +32,8 @@ def occupancy(method: Method, interfaces: Interfaces, budget: Budget) -> list[Bu
             for stay in arenas[region.arena].read(region):
                 # What was there before a loop began is needed again in its next round.
                 outer = bisect_right(open_loops, stay.first)
-                stay.last = max(stay.last, loop_ends[open_loops[outer]] if outer < len(open_loops) else number)
+                needed_until = loop_ends[open_loops[outer]] if outer < len(open_loops) else number
+                stay.last = max(stay.last, needed_until)
         for region in (*step.begins, *step.writes):
             if not region.moved and region not in step.updates:
                 arenas[region.arena].write(region, number)
@@ -60,7 +61,8 @@ def _note(method: Method, arena: int, stay: _Stay, count: int) -> BufferNote:
     part = "" if stay.end - stay.start == tensor.nbytes else "part of "
     # The steps that set the inputs and return the outputs share the first and last instructions' time.
     start = min(max(stay.first - 1, 0), count - 1)
-    end = count if is_state else min(stay.last if stay.broken else max(stay.last, 1), count)
+    last = stay.last if stay.broken else max(stay.last, 1)
+    end = count if is_state else min(last, count)
     label = f"{part}{tensor.name or f'value {stay.value}'}: {tensor}"
     return BufferNote(arena, stay.start, stay.end - stay.start, start, end, label, Origin())
 

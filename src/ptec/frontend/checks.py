@@ -51,10 +51,11 @@ def _comes_from_tracing(check: fx.Node, conditions: list[sympy.Basic]) -> bool:
 
     def as_traced(condition: sympy.Basic) -> Any:
         sizes = [symbol for symbol in condition.free_symbols if not env.is_unbacked_symint(symbol)]
-        return sizes and condition.xreplace({size: max(env.var_to_range[size].lower, 2) for size in sizes})
+        least = {size: max(env.var_to_range[size].lower, 2) for size in sizes}
+        return condition.xreplace(least) if sizes else None
 
     related = [as_traced(condition) for condition in conditions if unknown in condition.free_symbols]
-    return any(relation != [] and _is_floor(relation, unknown, floor) for relation in related)
+    return any(relation is not None and _is_floor(relation, unknown, floor) for relation in related)
 
 
 def sort_checks(graph: fx.Graph) -> tuple[list[sympy.Basic], dict[fx.Node, sympy.Expr]]:

@@ -13,7 +13,8 @@ _MOST_NAMED = 5
 
 def listed(names: Iterable[str]) -> str:
     names = list(names)
-    return ", ".join(names[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
+    shown = ", ".join(names[:_MOST_NAMED])
+    return f"{shown} and more" if len(names) > _MOST_NAMED else shown
 
 
 def warn(message: str) -> None:

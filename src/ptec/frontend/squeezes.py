@@ -57,7 +57,8 @@ def is_squeeze(node: fx.Node) -> bool:
 
 def named_axes(squeeze: fx.Node, rank: int) -> set[int]:
     given: Any = squeeze.args[1] if len(squeeze.args) > 1 else range(rank)
-    return {axis % rank for axis in ([given] if isinstance(given, int) else given) if rank}
+    axes = [given] if isinstance(given, int) else given
+    return {axis % rank for axis in axes} if rank else set()
 
 
 def named_sizes(squeeze: fx.Node) -> dict[int, Any]:
@@ -74,7 +75,8 @@ def note_trial(squeeze: fx.Node, shows: bool) -> None:
 def warn_if_rank_varies(node: fx.Node, x: Value, origin: Origin) -> None:
     axes = named_axes(node, x.rank)
     kept = [axis for axis, size in enumerate(x.shape) if size != 1 or axis not in axes]
-    varying = [axis for axis in kept if axis in axes and isinstance(size := x.shape[axis], Expr) and size.lo <= 1]
+    may_be_one = {axis for axis, size in enumerate(x.shape) if isinstance(size, Expr) and size.lo <= 1}
+    varying = sorted(axes & may_be_one)
     if varying and node.meta.get("custom", {}).get(_NOTE, _shows(node, is_leading=varying == kept[:1])):
         warnings.warn(
             f"The squeeze {origin} drops axis {varying[0]} when its size is 1, but the file always keeps it. "

@@ -25,7 +25,9 @@ def power(base: Scalar, exponent: Scalar) -> Any:
     if isinstance(exponent, Expr) or exponent != int(exponent):
         raise UnsupportedError(f"the runtime cannot compute the scalar {base} ** {exponent}; make it a tensor first")
     result = shapes.product([base] * abs(int(exponent)))  # type: ignore[list-item]
-    return 1 / result if exponent < 0 else shapes.to_float(result) if isinstance(exponent, float) else result
+    if exponent < 0:
+        return 1 / result
+    return shapes.to_float(result) if isinstance(exponent, float) else result
 
 
 def _folding(op: str) -> Callable[..., Any]:
@@ -141,7 +143,8 @@ class Symbols:
 def _solve(condition: Condition, unknown: Expr) -> tuple[Any, Any]:
     """The range of `unknown` in which a comparison that is linear in it can hold."""
     if isinstance(condition, Expr) and condition.op in ("le", "lt", "eq") and shapes.kind_of(condition.args[0]) is int:
-        gap = condition.args[1] - condition.args[0] - (condition.op == "lt")
+        least_gap = 1 if condition.op == "lt" else 0
+        gap = condition.args[1] - condition.args[0] - least_gap
         slope = terms_of(gap).get((unknown,), 0)
         if condition.op == "eq" and slope > 0:
             gap, slope = -gap, -slope

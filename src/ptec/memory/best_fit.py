@@ -97,7 +97,10 @@ def _tile(low: int, high: int) -> list[int]:
 def _add(edges: list[int], low: int, high: int) -> None:
     """Merges a range into disjoint ranges, kept as a flat sorted list of their edges."""
     left, right = bisect_left(edges, low), bisect_right(edges, high)
-    edges[left:right] = (low, high)[left & 1 : 2 - (right & 1)]
+    # An end that falls within a range, after an odd number of edges, is no edge.
+    start = [] if left & 1 else [low]
+    end = [] if right & 1 else [high]
+    edges[left:right] = start + end
 
 
 def _tightest_gap(taken: list[list[int]], size: int) -> int:

@@ -46,7 +46,8 @@ def simplify(buffers: Sequence[Buffer], alignment: int) -> Problem:
         if starts:
             first[index] = sections
         else:
-            sections += growing
+            if growing:
+                sections += 1
             last[index] = sections
         growing = starts
     origin = list(first)

@@ -119,7 +119,9 @@ def _choose_valley(state: State, start: int, top: int) -> tuple[int, int, int]:
         end += 1
         if (left == start or floor[left - 1] > level) and (not more or floor[end] > level):
             for section in range(left, end):
-                options = state.support[section] + (level + state.unplaced[section] < top)  # a gap is an option too
+                options = state.support[section]
+                if level + state.unplaced[section] < top:  # a gap is an option too
+                    options += 1
                 if best < 0 or options * state.weight[best] < best_options * state.weight[section]:
                     best, best_options = section, options
     state.counters[STEPS] += 2 * (end - start)
@@ -206,7 +208,8 @@ def _settle(state: State, start: int, end: int, top: int) -> bool:
         for at in range(state.members_at[section], state.members_at[section + 1]):
             level = lowest[members[at]]
             if level <= floor:
-                floor, support = level, (support + 1 if level == floor else 1)
+                support = support + 1 if level == floor else 1
+                floor = level
         state.counters[STEPS] += 8 + state.members_at[section + 1] - state.members_at[section]
         _remember(state, ~section, state.floor[section], 0)
         state.floor[section], state.support[section] = floor, support

@@ -56,8 +56,10 @@ class Interfaces:
 
     def _read(self, blob: Data) -> Interface:
         start, size, inline_bytes = 0, blob.size, 0
-        if blob.size >= _HEADER.size and (header := _HEADER.unpack(blob.head(_HEADER.size)))[0] == b"XH00":
-            _, start, size, inline_bytes = header
+        if blob.size >= _HEADER.size:
+            magic, *layout = _HEADER.unpack(blob.head(_HEADER.size))
+            if magic == b"XH00":
+                start, size, inline_bytes = layout
         end = min(start + size, blob.size)
         self._budget.spend(end >> 12)  # Segments may overlap, so the file's size does not bound this.
         encoded = blob.head(end)[start:]
@@ -70,7 +72,8 @@ class Interfaces:
             frozenset(tensor["external_id"] for tensor in tensors if tensor.get("flags", 0) & flag)
             for flag in (_INPUT, _OUTPUT)
         )
-        keys = {index: key for index, entry in enumerate(graph["constant_data"] or ()) if (key := entry["named_key"])}
+        constants = graph["constant_data"] or ()
+        keys = {index: entry["named_key"] for index, entry in enumerate(constants) if entry["named_key"]}
         weights = [tensor for tensor in tensors if tensor.get("constant_buffer_idx")]
         filters = {weight["constant_buffer_idx"] for weight in weights if weight["num_dims"] > 1}
         return Interface(

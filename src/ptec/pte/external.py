@@ -88,7 +88,7 @@ def write(weights: Weights, file: BinaryIO, alignment: int = 1) -> None:
         {
             "key": key,
             "segment_index": segments.add(own.get(key, data)),
-            "tensor_layout": tensor and tensor_layout(tensor),
+            "tensor_layout": tensor_layout(tensor) if tensor else None,
         }
         for key, (data, tensor) in weights.items()
     ]

@@ -81,8 +81,10 @@ class Tensor:
         return math.prod(self.sizes) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        bound = " (unbounded)" if self.unbounded else " (upper bound)" if self.dynamic else ""
-        return f"{self.dtype}[{', '.join(map(str, self.sizes))}]{bound}"
+        text = f"{self.dtype}[{', '.join(map(str, self.sizes))}]"
+        if self.unbounded:
+            return f"{text} (unbounded)"
+        return f"{text} (upper bound)" if self.dynamic else text
 
 
 @dataclass

@@ -108,7 +108,8 @@ def _short_value_text(value: Json) -> str:
 def _value_text(value: Json) -> str:
     order = value.get("dim_order", [])
     layout = "" if order == sorted(order) else f", dim order {order}"
-    layout += " (channels-last)" * (order == _CHANNELS_LAST)
+    if order == _CHANNELS_LAST:
+        layout += " (channels-last)"
     if value["label"] and value.get("dynamic"):
         return f"{value['label']}, at most {value['sizes']}{layout}"
     return f"{value['label'] or value['text']}{layout}"

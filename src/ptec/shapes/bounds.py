@@ -25,7 +25,9 @@ def multiply(a: Interval, b: Interval) -> Interval:
 def _floordiv(x: Any, y: Any) -> Any:
     if math.isinf(x):
         return x if y > 0 else -x
-    return (0 if x == 0 or (x > 0) == (y > 0) else -1) if math.isinf(y) else x // y
+    if math.isinf(y):
+        return 0 if x == 0 or (x > 0) == (y > 0) else -1
+    return x // y
 
 
 def _rounded(function: Callable[[float], int]) -> Callable[[Interval], Interval]:

@@ -35,7 +35,8 @@ class Kernel:
     @property
     def argument_count(self) -> int:
         """How many values a call passes. All but the primitives take one more, for the returned value."""
-        return len(self.parameters) + len(self.outs) + (self.library != "prim")
+        count = len(self.parameters) + len(self.outs)
+        return count if self.library == "prim" else count + 1
 
     def refusal(self, arguments: Mapping[str, object], outputs: Sequence[TensorLike]) -> str | None:
         """Why a call that is valid in eager would fail, abort or differ on the runtime, or None if it is good."""

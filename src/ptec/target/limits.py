@@ -79,7 +79,8 @@ def _puts_whole_slices(c: Call) -> bool:
 
 
 def _squeezes_dynamic(c: Call) -> bool:
-    sizes = [c.self.shape[dim] for dim in ((c.dim,) if isinstance(c.dim, int) else c.dim)] if c.self.shape else []
+    dims = (c.dim,) if isinstance(c.dim, int) else c.dim
+    sizes = [c.self.shape[dim] for dim in dims] if c.self.shape else []
     return any(not isinstance(size, int) and may_be(1, size) for size in sizes)
 
 

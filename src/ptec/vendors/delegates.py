@@ -77,7 +77,8 @@ def _mismatch(module: Any, call: fx.Node, results: Any) -> str | None:
     for user in call.users:
         if user.target is operator.getitem and "val" in user.meta:
             place: Any = user.args[1]
-            wanted, found = _described(user.meta["val"]), given[place] if place < count else "nothing"
+            wanted = _described(user.meta["val"])
+            found = given[place] if place < count else "nothing"
             if found != wanted:
                 return f"gives {found} as output {place}, where the program reads {wanted}"
     return None
@@ -98,8 +99,10 @@ class Lowered(torch.nn.Module):
 def _bind_unknowns(walker: Walker, fakes: list[Any]) -> tuple[Expr, ...]:
     """Symbols for the sizes and scalars that the delegate finds in the data."""
     symbols, bound = walker.symbols, []
-    for scalar in (n for fake in fakes for n in (fake.shape if isinstance(fake, torch.Tensor) else [fake])):
-        if isinstance(scalar, SYMBOLIC) and (unknown := scalar.node.expr).is_Symbol and not symbols.knows(unknown):
+    scalars = [fake.shape if isinstance(fake, torch.Tensor) else [fake] for fake in fakes]
+    for scalar in (n for group in scalars for n in group if isinstance(n, SYMBOLIC)):
+        unknown = scalar.node.expr
+        if unknown.is_Symbol and not symbols.knows(unknown):
             symbols.known[unknown] = walker.b.new_symbol("u", *symbols.checked_range(unknown), scalar.node.pytype)
             bound.append(symbols.known[unknown])
     return tuple(bound)

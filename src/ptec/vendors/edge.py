@@ -58,7 +58,8 @@ def _restated(module: fx.GraphModule) -> fx.GraphModule:
             _restate(node)
         elif _is_delegate(node.target):
             # One for each call, since the same module may be called with other shapes.
-            attributes[name := f"lowered_for_{node.name}"] = Lowered(attributes[node.args[0].target], node)
+            name = f"lowered_for_{node.name}"
+            attributes[name] = Lowered(attributes[node.args[0].target], node)
             with graph.inserting_before(node):
                 node.update_arg(0, graph.get_attr(name))
     return fx.GraphModule(attributes, graph)

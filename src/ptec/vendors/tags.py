@@ -45,7 +45,8 @@ def _delegate_keeps(buffer: fx.Node, new_value: fx.Node, backend: str) -> bool:
 def keep_state_on_host(result: Any) -> None:
     """A buffer that is not tagged goes into the delegate as an argument, and its new value comes out as a result."""
     program = result.tagged_exported_program
-    signature, nodes = program.graph_signature, {node.name: node for node in program.graph.nodes}
+    signature = program.graph_signature
+    nodes = {node.name: node for node in program.graph.nodes}
     new_values = {target: nodes[name] for name, target in signature.buffers_to_mutate.items()}
     for name, target in signature.inputs_to_buffers.items():
         buffer = nodes[name]

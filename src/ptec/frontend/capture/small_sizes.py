@@ -75,7 +75,8 @@ class _Sizes:
 
     def is_possible(self, point: Point) -> bool:
         """`bounds` may lower a minimum of 2, which is what export reports when it was told none."""
-        if any(value < self.ranges[symbol][0] != 2 for symbol, value in point.items()):
+        floors = {symbol: lo for symbol, (lo, _) in self.ranges.items()}
+        if any(floors[symbol] != 2 and value < floors[symbol] for symbol, value in point.items()):
             return False
         values = {symbol: sympy.Integer(value) for symbol, value in point.items()}
         try:

@@ -20,7 +20,9 @@ class Variable:
         self.root: Variable = parent.root if parent else self
         self.version: int = parent.root.version if parent else 0
         # How many bases lie between it and the root.
-        self.depth: int = parent.depth + (not self._only_picks) if parent else 0
+        self.depth: int = parent.depth if parent else 0
+        if parent and not self._only_picks:
+            self.depth += 1
         self._route: tuple[Variable, Route] | None = None
         self._writer: Builder | None = None  # Of a root that has been written.
 

@@ -201,7 +201,8 @@ class Importer(ComplexBuilder):
         if widen:
             if not any(x.dtype in HALVES for x in leaves(arguments) if isinstance(x, Value)):
                 return NotImplemented
-            arguments, types = self._widen(arguments), [TensorType(widened(t.dtype), t.shape) for t in types]
+            arguments = self._widen(arguments)
+            types = [TensorType(widened(t.dtype), t.shape) for t in types]
         args, kwargs = arguments
         by_name = {p.name: value for p, value in zip(op._schema.arguments, args, strict=False)} | kwargs
         values = [self._for_kernel(by_name.get(p.name), p.type, types[0].dtype) for p in kernel.parameters]

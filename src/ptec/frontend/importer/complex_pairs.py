@@ -106,13 +106,15 @@ class ComplexBuilder(Builder):
 
     def _product(self, op: Op, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value:
         """Leaves out the products with a part that is zero, as that of a real operand is."""
-        (a, b), (c, d), multiply = self.parts(inputs[0]), self.parts(inputs[1]), partial(super().build, op, **attrs)
+        (a, b), (c, d) = self.parts(inputs[0]), self.parts(inputs[1])
+        multiply = partial(super().build, op, **attrs)
         biases = [self._part(list(inputs[2:]), index) for index in (0, 1)]
         real = multiply(a, c, *biases[0])
         if not _is_zero(b) and not _is_zero(d):
             real = self.sub(real, multiply(b, d))
         terms = [multiply(a, d, *biases[1])] if biases[1] or not _is_zero(d) else []
-        terms += [] if _is_zero(b) else [multiply(b, c)]
+        if not _is_zero(b):
+            terms.append(multiply(b, c))
         return self.pair(real, reduce(self.add, terms) if terms else None)
 
     def _convert(self, x: Value, dtype: DType) -> Value:

@@ -60,15 +60,18 @@ def _linear(axis: _Axis) -> tuple[int, int] | None:
 def _symbol_range(axes: list[_Axis], symbols: Symbols, given: dict[tuple[str, int], Any]) -> tuple[int, Any]:
     def of_symbol(axis: _Axis, lo: Any, hi: Any) -> tuple[int, Any]:
         scale, offset = _linear(axis) or (1, 0)
-        return max(0, -((offset - max(lo, 0)) // scale)), hi if math.isinf(hi) else (hi - offset) // scale
+        least = max(0, shapes.ceil_div(max(lo, 0) - offset, scale))
+        return least, hi if math.isinf(hi) else (hi - offset) // scale
 
     first = axes[0]
     lo, hi = of_symbol(first, *range_of(symbols.ranges[first.size])) if first.size in symbols.ranges else (0, math.inf)
     for axis in axes:
         if bound := given.get((axis.input, axis.index)):
             least, most = of_symbol(axis, bound[0] or 0, bound[1])
-            # Export reports a minimum of 2 when it was told none, so that one may be lowered.
-            lo, hi = lo if bound[0] is None else least if lo <= 2 else max(lo, least), min(hi, most)
+            if bound[0] is not None:
+                # Export reports a minimum of 2 when it was told none, so that one may be lowered.
+                lo = least if lo <= 2 else max(lo, least)
+            hi = min(hi, most)
     if lo > hi:
         raise ShapeError(f"The bounds given for {first} leave it no size: the model needs at least {lo}.")
     return lo, hi

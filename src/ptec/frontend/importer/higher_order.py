@@ -73,7 +73,8 @@ def _changed(operands: Sequence[Any]) -> set[int]:
 
 
 def _run(walker: Walker, graph: fx.GraphModule, values: Sequence[Any]) -> list[Any]:
-    results = _inline(walker, graph, operands := _variables(values))
+    operands = _variables(values)
+    results = _inline(walker, graph, operands)
     if _changed(operands):
         raise UnsupportedError("its body changes a tensor from outside; return the new value instead")
     return results
@@ -110,7 +111,8 @@ def _cond(walker: Walker, predicate: Any, then: fx.GraphModule, otherwise: fx.Gr
     written = sorted(_written_by(walker, then, values) | _written_by(walker, otherwise, values))
 
     def side(graph: fx.GraphModule) -> list[Value]:
-        given[:] = _inline(walker, graph, own := _variables(values))
+        own = _variables(values)
+        given[:] = _inline(walker, graph, own)
         return [own[at].read() for at in written] + [_boxed(b, x) for x in given if x is not None]
 
     merged = b.branch(condition, lambda: side(then), lambda: side(otherwise))
@@ -137,7 +139,8 @@ def _while_loop(walker: Walker, test: fx.GraphModule, body: fx.GraphModule, carr
 
 @higher_order("scan")
 def _scan(walker: Walker, body: fx.GraphModule, carried: Any, sequences: Any, others: Any) -> Any:
-    b, first, sequences, others = walker.b, _values(carried), _values(sequences), _values(others)
+    b = walker.b
+    first, sequences, others = _values(carried), _values(sequences), _values(others)
     count = sequences[0].shape[0]
 
     def step(rows: Sequence[Value], state: Sequence[Value]) -> tuple[list[Value], list[Value]]:

@@ -65,7 +65,8 @@ class Route:
         """On to the result of `view`, which has this `shape`. The route so far gives a tensor of type `source`."""
         steps = list(self.steps)
         for step in _steps_of(b, view, source, shape):
-            if steps and isinstance(last := steps[-1], _Move) and isinstance(step, _Move):
+            last = steps[-1] if steps else None
+            if isinstance(last, _Move) and isinstance(step, _Move):
                 steps[-1:] = _merged(last, step)
             else:
                 steps.append(step)

@@ -73,5 +73,6 @@ def call_scalar(b: Builder, name: str, operands: Sequence[Any]) -> Any:
         raise UnsupportedError("the runtime has nothing like it")
     kinds = set(map(shapes.kind_of, operands))
     is_float = _ON_TENSORS[name] in _OF_FLOATS or float in kinds
-    dtype = DType.float64 if is_float else DType.bool if kinds == {bool} else DType.int64
+    exact_dtype = DType.bool if kinds == {bool} else DType.int64
+    dtype = DType.float64 if is_float else exact_dtype
     return b.item(b.elementwise(_ON_TENSORS[name], *(b.scalar(x, dtype) for x in operands)))

@@ -79,7 +79,8 @@ def _stride(stride: Any, symbols: Symbols) -> Any:
 
 
 def _shares(node: fx.Node, source: torch.Tensor, symbols: Symbols) -> Condition:
-    sizes, strides = symbols.type_of(source).shape, [_stride(stride, symbols) for stride in source.stride()]
+    sizes = symbols.type_of(source).shape
+    strides = [_stride(stride, symbols) for stride in source.stride()]
     if node.target._schema.name in _RESHAPES:  # type: ignore[union-attr]
         return _can_be_viewed(sizes, strides, symbols.type_of(node.meta["val"]).shape)
     is_channels_last = node.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d)

@@ -49,7 +49,9 @@ def filled(arguments: Arguments, values: Any) -> Any:
             return (list if isinstance(leaf, list) else tuple)(map(fill, leaf))
         if isinstance(leaf, dict):
             return {name: fill(value) for name, value in leaf.items()}
-        return next(remaining) if isinstance(leaf, Value | Expr) else to_torch(leaf) if type(leaf) is DType else leaf
+        if isinstance(leaf, Value | Expr):
+            return next(remaining)
+        return to_torch(leaf) if type(leaf) is DType else leaf
 
     return fill(arguments)
 
@@ -80,7 +82,8 @@ def _is_at_least_two(guard: Any) -> bool:
 def _examples(arguments: Arguments, symbols: Symbols) -> Iterator[list[Any]]:
     """Fake operands, in a shape environment of their own. Whatever is assumed of their sizes must hold for all."""
     operands = variables(arguments)
-    dims = [dim for x in operands for dim in (x.shape if isinstance(x, Value) else (x,)) if isinstance(dim, Expr)]
+    operand_shapes = [x.shape if isinstance(x, Value) else (x,) for x in operands]
+    dims = [dim for shape in operand_shapes for dim in shape if isinstance(dim, Expr)]
     if any(dim.kind is bool for dim in dims):
         raise UnsupportedError("one of its flags is known only at run time")
     env = ShapeEnv(duck_shape=False)
@@ -90,10 +93,12 @@ def _examples(arguments: Arguments, symbols: Symbols) -> Iterator[list[Any]]:
             sizes[dim] = env.create_unbacked_symfloat()
         symbols.known[sizes[dim].node.expr] = dim
     for dim, value in _hints(list(dict.fromkeys(dim for dim in dims if dim.kind is int))).items():
-        source, hint = ConstantSource(f"size{len(sizes)}"), max(value, 2) if dim.lo >= 0 else value
+        source = ConstantSource(f"size{len(sizes)}")
+        hint = max(value, 2) if dim.lo >= 0 else value
         create = env.create_symbol if dim.lo >= 0 else env.create_unspecified_symbol
         symbol = create(hint, source, dynamic_dim=DimDynamic.DYNAMIC)
-        symbols.known[symbol], sizes[dim] = dim, env.create_symintnode(symbol, hint=hint)
+        symbols.known[symbol] = dim
+        sizes[dim] = env.create_symintnode(symbol, hint=hint)
     with FakeTensorMode(shape_env=env, allow_non_fake_inputs=True), enable_python_dispatcher(), torch.no_grad():
         yield [
             torch.empty([sizes.get(dim, dim) for dim in x.shape], dtype=to_torch(x.dtype))
@@ -102,7 +107,8 @@ def _examples(arguments: Arguments, symbols: Symbols) -> Iterator[list[Any]]:
             for x in operands
         ]
     for guard in env.guards:
-        if not holds_from_two(condition := symbols.convert(guard.expr)) and not _is_at_least_two(guard.expr):
+        condition = symbols.convert(guard.expr)
+        if not holds_from_two(condition) and not _is_at_least_two(guard.expr):
             raise UnsupportedError(
                 f"PyTorch can break it down only where {'its sizes are fixed' if condition is False else condition}"
             )
@@ -134,7 +140,10 @@ def decompositions(op: OpOverload) -> list[Callable[..., Any]]:
     from torch._decomp import decomposition_table
 
     composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    return [op.decompose] * composite + ([decomposition_table[op]] if op in decomposition_table else [])
+    ways: list[Callable[..., Any]] = [op.decompose] if composite else []
+    if op in decomposition_table:
+        ways.append(decomposition_table[op])
+    return ways
 
 
 def trace(function: Callable[..., Any], arguments: Arguments) -> Trace:

@@ -217,7 +217,8 @@ class Walker:
             op = _functional(op)
         elif op._schema.is_mutable and op not in _TRACKING:
             return self._in_place(op, args, kwargs, recorded)
-        self.b.side_effects, known = {}, self.b.function.symbol_count
+        self.b.side_effects = {}
+        known = self.b.function.symbol_count
         results = self.b.lower(op, self._lengths.corrected(op, read(args)), read(kwargs), recorded)
         results = map_aggregate(results, self._shallow)
         self._lengths.note(node.meta.get("val"), results)

@@ -115,7 +115,7 @@ def _unavailable(b: Importer, operator: str, reason: str) -> Value:
 
 def _storage_order(b: Importer, x: Value) -> tuple[list[int], Dim] | None:
     """The order in which eager stores the axes of the call's first operand, and where. None if it leaves gaps."""
-    operand = b.recorded.node and b.recorded.node.args[0]
+    operand = b.recorded.node.args[0] if b.recorded.node else None
     if not isinstance(operand, torch.fx.Node) or not isinstance(fake := operand.meta.get("val"), torch.Tensor):
         return None
     strides = [b.recorded.symbols.convert(stride) for stride in fake.stride()]
@@ -170,7 +170,8 @@ def reinterpret(b: Importer, x: Value, dtype: DType) -> Value:
     if x.dtype not in INTEGERS or dtype not in INTEGERS:
         return _unavailable(b, "aten.view.dtype", f"the runtime cannot read the bits of {x.dtype} as {dtype}")
     narrow, wide = sorted((x.dtype.itemsize, dtype.itemsize))
-    parts, shape, x = wide // narrow, b.result_types[0].shape, b.cast(x, DType.int64)
+    parts, shape = wide // narrow, b.result_types[0].shape
+    x = b.cast(x, DType.int64)
     shifts = b.mul(b.arange(parts), 8 * narrow)
     if dtype.itemsize == narrow:
         return b.reshape(b.elementwise("bitwise_right_shift", b.unsqueeze(x, -1), shifts), shape)

@@ -56,8 +56,10 @@ def _multiply(b: Importer, x: _Operand, y: _Operand, kept: set[Hashable]) -> _Op
     if x.value.is_constant and not y.value.is_constant:
         x, y = y, x  # Weights are packed only as the right operand.
     x, y = x.summed(b, kept | set(y.labels)), y.summed(b, kept | set(x.labels))
-    batch, inner = ([n for n in x.labels if n in y.labels and (n in kept) is stays] for stays in (True, False))
-    rows, columns = ([n for n in own.labels if n not in batch + inner] for own in (x, y))
+    shared = [label for label in x.labels if label in y.labels]
+    batch = [label for label in shared if label in kept]
+    inner = [label for label in shared if label not in kept]
+    rows, columns = ([label for label in own.labels if label not in shared] for own in (x, y))
     labels = batch + rows + columns
     if not inner:
         return _Operand(b.mul(x.arranged(b, *_singly(labels)), y.arranged(b, *_singly(labels))), labels)
@@ -106,7 +108,8 @@ def einsum(b: Importer, equation: str, tensors: Sequence[Value], **_: Any) -> Va
 @rule("tensordot")
 def tensordot(b: Importer, x: Value, y: Value, ours: Sequence[int], theirs: Sequence[int]) -> Value:
     paired = {their % y.rank: our % x.rank for our, their in zip(ours, theirs, strict=True)}
-    left, right = list(range(x.rank)), [paired.get(axis, x.rank + axis) for axis in range(y.rank)]
+    left = list(range(x.rank))
+    right = [paired.get(axis, x.rank + axis) for axis in range(y.rank)]
     return contract(b, [x, y], [left, right], [label for label in left + right if label not in paired.values()])
 
 

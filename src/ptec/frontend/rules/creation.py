@@ -72,8 +72,10 @@ def iota(b: Importer, length: Dim, *, start: Dim, step: Dim, **_: Any) -> Value:
 
 @rule("linspace")
 def linspace(b: Importer, start: Operand, end: Operand, steps: Dim, **_: Any) -> Any:
-    if steps == 1 or b.dtype not in FLOATS:
-        return b.full([1], start, b.dtype) if steps == 1 else NotImplemented
+    if steps == 1:
+        return b.full([1], start, b.dtype)
+    if b.dtype not in FLOATS:
+        return NotImplemented
     share = b.div(b.cast(b.arange(steps), DType.float64), shapes.maximum(steps - 1, 1))
     first, last = (b.scalar(x, DType.float64) for x in (start, end))
     return b.add(b.mul(b.sub(1, share), first), b.mul(share, last))
@@ -116,7 +118,8 @@ def ignored(b: Importer, *_: Any, **__: Any) -> None:
 
 @rule("sym_constrain_range", "sym_constrain_range_for_size", exact=True)
 def constrain_range(b: Importer, value: Dim, *, min: int | None, max: int | None) -> None:
-    lo, hi = -math.inf if min is None else min, math.inf if max is None else max
+    lo = -math.inf if min is None else min
+    hi = math.inf if max is None else max
     checks = [shapes.less_equal(*pair) for pair in ((lo, value), (value, hi)) if not any(map(_is_infinite, pair))]
     b.guard(shapes.all_of(*checks), f"the model checks that a value is between {lo} and {hi}")
 

@@ -25,7 +25,9 @@ def _either(*names: str) -> Callable[[Callable[..., Value]], Callable[..., Value
 
 
 def _complex(b: Importer, x: Value) -> Value:
-    return x if is_complex(x) else b.pair(x if x.dtype in FLOATS else b.cast(x, DType.float32))
+    if is_complex(x):
+        return x
+    return b.pair(x if x.dtype in FLOATS else b.cast(x, DType.float32))
 
 
 def _along(b: Importer, x: Value, axis: int, length: Dim, bins: Dim, sign: int) -> Value:
@@ -73,7 +75,8 @@ def fft(way: Callable[..., Value], sign: int, b: Importer, x: Value, sizes: Any,
     if way is _to_real and pairs[-1][1] == -1:
         lengths[axes[-1] % x.rank] = 2 * (x.shape[axes[-1]] - 1)
     is_divided = (norm == "forward") == (sign == _FORWARD)
-    return way(b, x, lengths, _BY_ROOT if norm == "ortho" else _BY_LENGTH * is_divided, sign)
+    scaling = _BY_LENGTH if is_divided else _UNSCALED
+    return way(b, x, lengths, _BY_ROOT if norm == "ortho" else scaling, sign)
 
 
 for _name, _way, _sign in (
@@ -109,7 +112,7 @@ def complex_to_real(b: Importer, x: Value, axes: Sequence[int], scaling: int, le
 def _shift(direction: int, b: Importer, x: Value, axes: Sequence[int] | None) -> Value:
     for axis in range(x.rank) if axes is None else axes:
         length = x.shape[axis]
-        cut = (length + (direction > 0)) // 2
+        cut = (length + 1) // 2 if direction > 0 else length // 2
         x = b.respell(b.concat([b.slice(x, axis, cut, length - cut), b.slice(x, axis, 0, cut)], axis), x.shape)
     return x
 
@@ -145,28 +148,33 @@ def stft(b: Importer, x: Value, size: int, hop: int | None, used: int | None, wi
     if align_to_window and used:
         x = b.pad(x, [((size - used) // 2,) * 2])
     frames = _windowed(b, b.aten("unfold", x, -1, size, hop or size // 4), _window(b, window, used, size, x.dtype))
-    way = _from_real if (not is_complex(frames) if onesided is None else onesided) else _whole
-    spectrum = b.transpose(way(b, frames, {frames.rank - 1: size}, _BY_ROOT * normalized, _FORWARD), -1, -2)
+    if onesided is None:
+        onesided = not is_complex(frames)
+    way = _from_real if onesided else _whole
+    scaling = _BY_ROOT if normalized else _UNSCALED
+    spectrum = b.transpose(way(b, frames, {frames.rank - 1: size}, scaling, _FORWARD), -1, -2)
     return spectrum if is_complex(b.dtype) else b.as_real(spectrum)
 
 
 @_either("stft.center")
 def centred_stft(b: Importer, x: Value, size: int, hop: Any, used: Any, window: Any, *options: Any) -> Value:
     centre, mode, *rest = options
-    padded = b.aten("pad", b.with_rank(x, 3), [size // 2 * centre] * 2, mode)
+    margin = size // 2 if centre else 0
+    padded = b.aten("pad", b.with_rank(x, 3), [margin, margin], mode)
     return stft(b, b.squeeze(padded, *range(3 - x.rank)), size, hop, used, window, *rest)
 
 
 @_either("istft")
 def istft(b: Importer, x: Value, size: int, hop: int | None, used: int | None, window: Any, *options: Any) -> Value:
     centre, normalized, _, length, to_complex = options
-    hop, axis, spectra = hop or size // 4, x.rank - 2, b.transpose(x, -1, -2)
+    hop = hop or size // 4
+    spectra = b.transpose(x, -1, -2)
     scaling = _BY_ROOT if normalized else _BY_LENGTH
     frames = (_whole if to_complex else _to_real)(b, spectra, {x.rank - 1: size}, scaling, _INVERSE)
     window = _window(b, window, used, size, b.parts(x)[0].dtype)
-    total = windows.overlap_add(b, _windowed(b, frames, window), axis, hop)
+    total = windows.overlap_add(b, _windowed(b, frames, window), x.rank - 2, hop)
     envelope = windows.overlap_add(b, b.expand(b.mul(window, window), frames.shape[-2:]), 0, hop)
-    start = size // 2 * centre
+    start = size // 2 if centre else 0
     length = total.shape[-1] - 2 * start if length is None else length
     total, envelope = (b.slice(y, -1, start, shapes.minimum(length, y.shape[-1] - start)) for y in (total, envelope))
     return windows.with_length(b, b.div(total, b.cast(envelope, total.dtype)), -1, length)

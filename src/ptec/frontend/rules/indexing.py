@@ -75,7 +75,7 @@ def gather(b: Importer, x: Value, axis: int, index: Value, **_: Any) -> Value:
         return b.full(index.shape, 0, x.dtype)
     x, axis = b.with_rank(x, max(x.rank, 1)), axis % max(x.rank, 1)
     if all(dim == 1 for tensor in (x, index) for at, dim in enumerate(tensor.shape) if at != axis):
-        return b.take(b.reshape(x, [x.numel]), 0, index)
+        return b.take(flat(b, x), 0, index)
     result = TensorType(x.dtype, index.shape)
     return b.call("gather.out", x, axis, b.cast(index, DType.int64), False, type=result)
 
@@ -86,9 +86,8 @@ def take_along(b: Importer, x: Value, index: Value, axis: int | None) -> Value:
         x, index, axis = flat(b, x), flat(b, index), 0
     axis %= x.rank
     common = b.broadcast([ops.with_dim(tensor.shape, axis, 1) for tensor in (x, index)])
-    x, index = (
-        b.expand(t, ops.with_dim(common, axis, t.shape[axis])) for t in (x, from_start(b, index, x.shape[axis]))
-    )
+    index = from_start(b, index, x.shape[axis])
+    x, index = (b.expand(tensor, ops.with_dim(common, axis, tensor.shape[axis])) for tensor in (x, index))
     return gather(b, x, axis, index)
 
 
@@ -142,7 +141,7 @@ def _without_masks(b: Importer, x: Value, indices: Indices) -> list[Value | None
             positions = nonzero(b, b.conform(index, x.shape[len(result) : len(result) + index.rank]))
             result += [b.select(positions, 1, axis) for axis in range(index.rank)]
         else:
-            result.append(index and b.cast(index, DType.int64))
+            result.append(b.cast(index, DType.int64) if index else None)
     return result
 
 
@@ -203,7 +202,7 @@ def index_put(b: Importer, x: Value, indices: Indices, values: Value, accumulate
         merged, positions = _as_one_axis(b, x, axis, chooser)
         values = _fit(b, values, (*merged.shape[:axis], *positions.shape, *merged.shape[axis + 1 :]))
         rows = b.reshape(values, ops.with_dim(merged.shape, axis, positions.numel))
-        return b.reshape(b.put(merged, axis, b.reshape(positions, [positions.numel]), rows), x.shape)
+        return b.reshape(b.put(merged, axis, flat(b, positions), rows), x.shape)
     indices = _without_masks(b, x, indices)
     shape = _indexed_shape(b, x, indices)
     return b.call("index_put.out", x, indices, _fit(b, values, shape), accumulate, type=x.type)

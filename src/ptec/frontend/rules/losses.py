@@ -51,7 +51,8 @@ def nll_loss(b: Importer, scores: Value, target: Value, weight: Value | None, re
 
 @rule("cross_entropy_loss")
 def cross_entropy(b: Importer, logits: Value, target: Value, weight: Value | None, *options: Any) -> Value:
-    (reduction, ignored, smoothing), axis = options, _class_axis(logits)
+    reduction, ignored, smoothing = options
+    axis = _class_axis(logits)
     scores, classes = log_softmax(b, logits, axis), logits.shape[axis]
     weighted = b.mul(scores, along(b, weight, axis, logits.rank)) if weight else scores
     if target.dtype in FLOATS:

@@ -56,7 +56,8 @@ def _singular_at(b: Importer, factors: Value) -> Value:
 
 def _lu(b: Importer, x: Value) -> tuple[Value, Value]:
     """Both factors in one matrix, and the row that each step took its pivot from, counted from 1."""
-    (rows, columns), steps = _grid(b, x), shapes.minimum(*x.shape[-2:])
+    rows, columns = _grid(b, x)
+    steps = shapes.minimum(*x.shape[-2:])
 
     def eliminate(step: Dim, matrix: Value, pivots: Value) -> list[Value]:
         sizes = (rows >= step).choose(abs(_column(Term(b, matrix), step)), -1).value
@@ -73,7 +74,8 @@ def _lu(b: Importer, x: Value) -> tuple[Value, Value]:
 
 def _permutation(b: Importer, factors: Value, pivots: Value) -> Value:
     """The matrix that exchanges rows as the factorization did."""
-    partners, size = Term(b, b.unsqueeze(b.cast(pivots, DType.int64), -1)) - 1, factors.shape[-2]
+    partners = Term(b, b.unsqueeze(b.cast(pivots, DType.int64), -1)) - 1
+    size = factors.shape[-2]
     start = b.expand(b.unsqueeze(b.arange(size), 1), (*factors.shape[:-1], 1))
     [order] = b.loop(pivots.shape[-1], [start], lambda step, rows: [_swapped(b, rows, step, _row(partners, step))])
     return b.cast(b.elementwise("eq", order, b.arange(size)), factors.dtype)
@@ -88,9 +90,8 @@ def _substitute(b: Importer, matrix: Value, known: Value, upper: bool, unit: boo
         step = size - 1 - done if upper else done
         x, column = Term(b, partial), _column(Term(b, matrix), step)
         solved = _row(x, step) if unit else _row(x, step) / _row(column, step)
-        return [
-            (rows < step if upper else rows > step).choose(x - column * solved, rows.eq(step).choose(solved, x)).value
-        ]
+        is_pending = rows < step if upper else rows > step
+        return [is_pending.choose(x - column * solved, rows.eq(step).choose(solved, x)).value]
 
     return b.loop(size, [known], solve_row)[0]
 

@@ -83,7 +83,7 @@ def _tracked(b: Importer, running: Sequence[Any], observed: Sequence[Value], cou
         new = b.reshape(b.reduce(ops.MEAN, new, [0]), old.shape)
         return b.add(b.mul(b.cast(old, new.dtype), 1 - momentum), b.mul(new, momentum))
 
-    return [old and moved(old, new) for old, new in zip(running, unbiased, strict=True)]
+    return [moved(old, new) if old else None for old, new in zip(running, unbiased, strict=True)]
 
 
 def _write_back(b: Importer, running: Sequence[Value | None]) -> None:

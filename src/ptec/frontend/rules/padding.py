@@ -29,7 +29,8 @@ def _margin(b: Importer, x: Value, axis: int, mode: str, amount: int, is_before:
     if amount > b.target.profile.most_padding_slices:
         return [b.take(x, axis, _sources(b, mode, length, -amount if is_before else length, amount))]
     depths = range(1, amount + 1) if mode == "reflect" else [0] * amount
-    return [b.slice(x, axis, at, 1) for at in (depths[::-1] if is_before else [length - 1 - at for at in depths])]
+    places = depths[::-1] if is_before else [length - 1 - depth for depth in depths]
+    return [b.slice(x, axis, place, 1) for place in places]
 
 
 def _cropped(b: Importer, x: Value, axis: int, before: Dim, after: Dim) -> Value:
@@ -41,10 +42,11 @@ def _cropped(b: Importer, x: Value, axis: int, before: Dim, after: Dim) -> Value
 
 def _pad_axis(b: Importer, x: Value, axis: int, mode: str, before: Dim, after: Dim) -> Value:
     if mode == "circular":  # Only this mode crops before it pads.
-        x, before, after = _cropped(b, x, axis, before, after), maximum(before, 0), maximum(after, 0)
+        x = _cropped(b, x, axis, before, after)
+        before, after = maximum(before, 0), maximum(after, 0)
     length = x.shape[axis]
     if mode != "replicate":
-        most = length - (mode == "reflect")
+        most = length - 1 if mode == "reflect" else length
         b.guard(less_equal(maximum(before, after), most), f"the input is too short for its {mode} padding")
     if isinstance(before, int) and isinstance(after, int) and min(before, after) >= 0:
         return b.concat([*_margin(b, x, axis, mode, before, True), x, *_margin(b, x, axis, mode, after, False)], axis)

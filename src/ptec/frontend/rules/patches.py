@@ -18,7 +18,8 @@ def frames(b: Importer, x: Value, axis: int, size: Dim, step: Dim) -> Value:
     if not x.rank:
         return b.slice(b.with_rank(x, 1), 0, 0, size)
     axis %= x.rank
-    windows.guard_fits(b, [count := (x.shape[axis] - size) // step + 1])
+    count = (x.shape[axis] - size) // step + 1
+    windows.guard_fits(b, [count])
     if size != step:
         type = TensorType(x.dtype, (*with_dim(x.shape, axis, count), size))
         return b.call("unfold_copy.out", x, axis, size, step, type=type)

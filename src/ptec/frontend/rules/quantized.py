@@ -67,7 +67,7 @@ def _decoded(b: Importer, codes: Value, counts: Shape, scales: Value, zeros: Val
     if rounded := _rounded(b, codes, counts, scales, zeros):
         return rounded
     scales = b.reshape(b.cast(scales, DType.float32) if scales.dtype is DType.float64 else scales, counts)
-    zeros = zeros and b.reshape(b.cast(zeros, DType.float32), counts)
+    zeros = b.reshape(b.cast(zeros, DType.float32), counts) if zeros else None
     if codes.is_constant and codes.dtype is DType.uint8 and zeros and zeros.is_constant:
         # Signed codes with no zero point are what integer kernels take.
         middle = (lo + hi + 1) // 2
@@ -121,7 +121,8 @@ def dequantize_per_tensor(
         scale, zero = b.scalar(scale, DType.float32), b.scalar(zero, DType.float32)
         return _decoded(b, codes, (1,) * codes.rank, scale, zero, dtype, lo, hi)
     grid = Grid(scale, int(zero), dtype)
-    if dtype is DType.uint8 and (source := codes.made_by(QUANTIZE)) and source.attrs.grid == grid:
+    source = codes.made_by(QUANTIZE)
+    if dtype is DType.uint8 and source and source.attrs.grid == grid:
         grid = Grid(scale, grid.zero - 128, DType.int8)  # The same numbers, in the type that goes with signed weights.
         codes = b.build(QUANTIZE, *source.inputs, grid=grid)
     return b.build(DEQUANTIZE, codes, grid=grid)
@@ -212,7 +213,8 @@ def integer_product(b: Importer, left: Value, weight: Value) -> Value:
     Since `code = number / scale + zero`, those sums follow from a dynamically quantized layer's, which is fast.
     """
     codes, offset = _source(left), 0
-    if (shift := codes.made_by(ops.ADD)) and _number(shift.inputs[1]) == 128 and left.dtype is DType.uint8:
+    shift = codes.made_by(ops.ADD)
+    if shift and _number(shift.inputs[1]) == 128 and left.dtype is DType.uint8:
         codes, offset = _source(shift.inputs[0]), 128
     encode = codes.made_by(ENCODE)
     x = None

@@ -77,7 +77,7 @@ def _layers(cell: _Cell, b: Importer, x: Value, state: Any, parameters: list[Val
     has_biases, layer_count, dropout, training, bidirectional, batch_first = options
     x = b.transpose(x, 0, 1) if batch_first else x
     first = [b.conform(s, (s.shape[0], x.shape[1], s.shape[2])) for s in _listed(state)]
-    directions = 1 + bidirectional
+    directions = 2 if bidirectional else 1
     weights = _grouped(parameters, layer_count * directions, has_biases)
     last = []
     for layer in range(layer_count):

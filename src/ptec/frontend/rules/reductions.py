@@ -130,7 +130,8 @@ rule("prims::var")(lambda b, x, axes, correction, **_: _moments(b, x, axes, corr
 
 @rule("linalg_vector_norm", "norm")
 def vector_norm(b: Importer, x: Value, order: Any, axes: Axes = None, keep: bool = False, **_: Any) -> Value:
-    x, axes, order = b.cast(x, b.dtype), all_if_none(x, axes), 2 if order is None else order
+    x, axes = b.cast(x, b.dtype), all_if_none(x, axes)
+    order = 2 if order is None else order
     if order == 0:
         return b.reduce(ops.SUM, b.cast(b.cast(x, DType.bool), x.dtype), axes, keep)
     size = x if order == 2 else b.elementwise("abs", x)

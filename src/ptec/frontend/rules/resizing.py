@@ -44,7 +44,8 @@ def _axes(b: Importer, x: Value, sizes: Sequence[Dim] | None, scales: Sequence[A
     axes = []
     for position, (length, size, scale) in enumerate(zip(x.shape[2:], sizes, scales, strict=True), 1):
         b.guard(shapes.less(0, shapes.minimum(length, size)), "an empty image cannot be resized, nor be the result")
-        is_ratio = scale and (length * int(scale) if scale == int(scale) else length * scale) == size
+        factor = int(scale) if scale and scale == int(scale) else scale
+        is_ratio = factor and length * factor == size
         axes.append(_Axis(position, length, size, None if is_ratio else scale))
     return axes
 
@@ -84,7 +85,8 @@ def nearest(exact: bool, b: Importer, x: Value, sizes: Any, *scales: Any) -> Val
         step = axis.step()
         for factor in (1, 2) if axis.scale else ():
             step = shapes.select(shapes.all_of(is_small, axis.grows_by(factor)), 1 / factor, step)
-        places = b.mul(b.add(b.cast(b.arange(axis.size), DType.float32), 0.5 * exact), step)
+        half = 0.5 if exact else 0.0
+        places = b.mul(b.add(b.cast(b.arange(axis.size), DType.float32), half), step)
         return b.take(x, axis.position, b.elementwise("minimum", b.cast(places, DType.int64), axis.length - 1))
 
     return _repeated(b, x, axes) or _separably(b, x, axes, resize)

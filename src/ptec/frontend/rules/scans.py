@@ -42,7 +42,8 @@ def running_extreme(b: Builder, x: Value, axis: int, name: str = "maximum") -> V
     if x.dtype in FLOATS:
         least, most = -math.inf, math.inf
     else:
-        least, most = (limits := torch.iinfo(ops.to_torch(x.dtype))).min, limits.max
+        limits = torch.iinfo(ops.to_torch(x.dtype))
+        least, most = limits.min, limits.max
     return scan(b, x, axis, partial(b.elementwise, name), least if name == "maximum" else most)
 
 

@@ -68,9 +68,8 @@ def _reduce_into(b: Importer, x: Value, axis: int, index: Value, source: Value, 
         result = overwrite(b, base, axis, *_product_last(b, axis, index, source))
     else:
         result = overwrite(b, x, axis, *_extreme_last(b, axis, index, source, how == "amax"))
-    return (
-        b.elementwise({"prod": "mul", "amax": "maximum", "amin": "minimum"}[how], x, result) if include_self else result
-    )
+    combine = {"prod": "mul", "amax": "maximum", "amin": "minimum"}
+    return b.elementwise(combine[how], x, result) if include_self else result
 
 
 @rule("scatter_reduce")
@@ -80,7 +79,8 @@ def scatter_reduce(
     if 0 in index.shape:
         return x
     target, axis = with_axis(b, x, axis)
-    index, values = b.with_rank(b.cast(index, DType.int64), target.rank), b.scalar(source, x.dtype)
+    index = b.with_rank(b.cast(index, DType.int64), target.rank)
+    values = b.scalar(source, x.dtype)
     for at in range(values.rank):  # The source may be larger than the index.
         b.guard(shapes.less_equal(index.shape[at], values.shape[at]), "the index of a scatter exceeds its source")
         values = b.slice(values, at, 0, index.shape[at])
@@ -94,7 +94,8 @@ def scatter_reduce(
 def scatter(b: Importer, x: Value, axis: int, index: Value, source: Operand, reduce: str | None = None) -> Value:
     if reduce is None and not isinstance(source, Value) and x.rank == index.rank > 0 and x.dtype in FLOATS:
         return b.call("scatter.value_out", x, axis, b.cast(index, DType.int64), source, type=x.type)
-    return scatter_reduce(b, x, axis, index, source, reduce and {"add": "sum", "multiply": "prod"}[reduce])
+    how = None if reduce is None else {"add": "sum", "multiply": "prod"}[reduce]
+    return scatter_reduce(b, x, axis, index, source, how)
 
 
 rule("scatter_add")(lambda b, x, axis, index, source: scatter_reduce(b, x, axis, index, source, "sum"))
@@ -131,7 +132,7 @@ def bincount(b: Importer, x: Value, weights: Value | None, least: Dim) -> Value:
     count = b.elementwise("maximum", b.add(largest, 1), least)
     most = max(ops.element_range(x)[1] + 1, shapes.upper(least))
     size = result_size(b, count if math.isinf(most) else b.clamp(count, None, most), 0, "a clamped input")
-    return tally(b, size, x, weights and b.cast(weights, b.dtype))
+    return tally(b, size, x, b.cast(weights, b.dtype) if weights else None)
 
 
 def _bag_of_each(b: Builder, starts: Value, count: Dim) -> Value:

@@ -21,7 +21,8 @@ from ptec.shapes import Dim
 
 def bisect(b: Importer, rows: Value, x: Value, right: bool) -> Value:
     """Where each element of `x` belongs in a sorted vector, or in the matching one of `rows`."""
-    size, rows = rows.shape[-1], padded(b, rows, -1, 0, 1)  # A finished search may look one past the end.
+    size = rows.shape[-1]
+    rows = padded(b, rows, -1, 0, 1)  # A finished search may look one past the end.
 
     def halve(_: Dim, first: Value, end: Value) -> list[Value]:
         middle = b.elementwise("bitwise_right_shift", b.add(first, end), 1)

@@ -114,7 +114,8 @@ def _quantile(
     rows, at = with_axis(b, x, axis)
     values = _sorted_rows(b, b.move_axis(rows, at, -1), -1)[0]
     shares = b.scalar(q, x.dtype)
-    share, numbers, size = Term(b, flat(b, shares)), _numbers(b, values, -1), values.shape[-1]
+    share = Term(b, flat(b, shares))
+    numbers, size = _numbers(b, values, -1), values.shape[-1]
     forbid(b, (~((share >= 0) & (share <= 1))).value, "a quantile must be between 0 and 1")
     rank = share * (numbers - 1).clamp(0, None).to(x.dtype)
     if not skips_nan:

@@ -72,7 +72,9 @@ def unsqueeze(b: Importer, x: Value, axis: int) -> Value:
 @rule("squeeze", "squeeze_copy", "prims::squeeze", exact=True)
 def squeeze(b: Importer, x: Value, axes: int | Sequence[int] | None = None) -> Value:
     """A dynamic axis stays even on a call where it is 1, since a tensor's rank is fixed in the file."""
-    chosen = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+    if isinstance(axes, int):
+        axes = [axes]
+    chosen = range(x.rank) if axes is None else axes
     return b.squeeze(x, *(axis for axis in chosen if x.rank and x.shape[axis] == 1))
 
 
@@ -129,7 +131,8 @@ def _window(size: Dim, start: Dim | None, end: Dim | None, step: Dim) -> tuple[D
             return size if index > 0 else 0
         return minimum(maximum(from_end(index, size), 0), size)
 
-    first, last = 0 if start is None else clamped(start), size if end is None else clamped(end)
+    first = 0 if start is None else clamped(start)
+    last = size if end is None else clamped(end)
     return first, shapes.ceil_div(maximum(last - first, 0), step)
 
 

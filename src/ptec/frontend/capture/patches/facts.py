@@ -8,7 +8,8 @@ import sympy
 def _forget_answers(env: Any) -> None:
     """A remembered answer would outlive the fact that it rests on, or keep that from being recorded again."""
     env._version_counter += 1
-    env._replacements_version_counter += bool(env._replacements_version_counter)
+    if env._replacements_version_counter:
+        env._replacements_version_counter += 1
     env.fake_tensor_cache.clear()
     for name in ("_inner_evaluate_expr", "guard_or_defer_runtime_assert", "_maybe_guard_rel", "_maybe_evaluate_static"):
         getattr(type(env), name).cache_clear()
@@ -21,7 +22,9 @@ class Scope:
         self.env = env
         self._older = set(env.var_to_range)
         self._ranges = dict(env.var_to_range)
-        self._replacements, self._axioms, self._divisible = dict(env.replacements), dict(env.axioms), set(env.divisible)
+        self._replacements = dict(env.replacements)
+        self._axioms = dict(env.axioms)
+        self._divisible = set(env.divisible)
         self._guard_count = len(env.guards)
         self._check_counts = {symbol: len(checks) for symbol, checks in env.deferred_runtime_asserts.items()}
         _forget_answers(env)

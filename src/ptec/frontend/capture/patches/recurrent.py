@@ -28,7 +28,8 @@ def _stand_in(op: Any) -> Any:
         *_, bidirectional, batch_first = options
         steps, batch = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
         torch._check(batch == states[0].shape[1])
-        output = x.new_zeros(steps, batch, states[0].shape[2] * (1 + bidirectional))
+        directions = 2 if bidirectional else 1
+        output = x.new_zeros(steps, batch, states[0].shape[2] * directions)
         return output.transpose(0, 1) if batch_first else output, *(x.new_zeros(s.shape) for s in states)
 
     return shapes_only

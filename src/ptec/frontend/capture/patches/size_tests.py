@@ -105,7 +105,8 @@ class SizeTest(NamedTuple):
             return set()
 
         def size(value: int) -> sympy.Expr:
-            return self._sides({**example, symbol: value})[bool(self.left.is_number)]
+            left, right = self._sides({**example, symbol: value})
+            return right if self.left.is_number else left
 
         try:
             firsts = [bisect_left(range(example[symbol]), least, 1, key=size) for least in (1, 2)]

@@ -39,7 +39,8 @@ def _asks_about_strides(frame: FrameType | None) -> bool:
 
 @contextmanager
 def free_strides() -> Iterator[None]:
-    is_suppressed, reshape_by_axes = ShapeEnv._suppress_guards_tls, _refs._reshape_view_helper_core_alg
+    is_suppressed = ShapeEnv._suppress_guards_tls
+    reshape_by_axes = _refs._reshape_view_helper_core_alg
 
     def suppresses() -> bool:
         return is_suppressed() or _asks_about_strides(sys._getframe(1))

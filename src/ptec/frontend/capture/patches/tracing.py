@@ -36,7 +36,8 @@ def watching_sizes(lines: dict[str, str]) -> Iterator[None]:
         sources = {s: env.var_to_sources[s][0].name for s in guard.free_symbols if env.var_to_sources.get(s)}
         names = {s: type(s)(env.source_name_to_debug_name.get(name, name)) for s, name in sources.items()}
         is_routine = getattr(guard, "rel_op", "") == "!=" and guard.rhs in (0, 1) and "Mod" not in str(guard)
-        if names and not is_routine and "suppressed" not in prefix and (line := users_line(stack)):
+        limits_an_input = names and not is_routine and "suppressed" not in prefix
+        if limits_an_input and (line := users_line(stack)):
             named = guard.xreplace(names)
             text = f"{named.lhs} {named.rel_op} {named.rhs}" if hasattr(named, "rel_op") else str(named)
             lines.setdefault(text, line)

@@ -32,7 +32,8 @@ def _roots(b: ComplexBuilder, rows: int, columns: int, length: int, sign: int, d
 
 def _by_factors(b: ComplexBuilder, x: Value, first: int, second: int, bins: int, sign: int) -> Value:
     """Sample `second * p + q` and bin `r + first * s` meet in transforms over p, a twist, and transforms over q."""
-    count, length, used = shapes.product(x.shape[:-1]), first * second, shapes.ceil_div(bins, first)
+    count, length = shapes.product(x.shape[:-1]), first * second
+    used = shapes.ceil_div(bins, first)
     given = shapes.ceil_div(x.shape[-1], second)
     grid = b.reshape(windows.with_length(b, x, -1, given * second), (count, given, second))
     inner = transform(b, b.transpose(grid, 1, 2), first, first, sign)
@@ -64,7 +65,8 @@ def transform(b: ComplexBuilder, x: Value, length: Dim, bins: Dim, sign: int) ->
     """The first `bins` sums of a complex `x`, taken to go on with zeros up to `length`. `sign` is the exponent's."""
     if not isinstance(length, int) or not isinstance(bins, int):
         return _by_convolution(b, x, length, bins, sign)
-    x = windows.with_length(b, x, -1, given := shapes.upper(x.shape[-1]))
+    given = shapes.upper(x.shape[-1])
+    x = windows.with_length(b, x, -1, given)
     if given * bins <= b.target.profile.longest_direct_transform**2:
         return b.linear(x, _roots(b, bins, given, length, sign, x.dtype))
     factor = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)

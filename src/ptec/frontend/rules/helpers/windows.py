@@ -93,7 +93,8 @@ def weighted_mean(
 def overlap_add(b: Builder, x: Value, axis: int, stride: int, dilation: int = 1) -> Value:
     """Adds up windows that start `stride` apart. `axis` counts them, and the next, which is static, runs along each."""
     outer, (count, size), inner = x.shape[:axis], x.shape[axis : axis + 2], x.shape[axis + 2 :]
-    before, width, span = shapes.product(outer), shapes.product(inner), (size - 1) * dilation + 1
+    before, width = shapes.product(outer), shapes.product(inner)
+    span = (size - 1) * dilation + 1
     spread = b.pad(b.reshape(x, (before, count, size, 1, width)), [(0, dilation - 1), (0, 0)])
     # Cut into pieces of one stride, the windows overlap only by whole pieces.
     pieces = shapes.ceil_div(span, stride)
