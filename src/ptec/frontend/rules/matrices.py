@@ -7,8 +7,9 @@ from ptec.frontend.importer.calls import Importer
 from ptec.frontend.importer.registry import rule
 from ptec.frontend.rules.arrangements import diagonal, triangle
 from ptec.frontend.rules.creation import eye
-from ptec.frontend.rules.helpers.axes import forbid, padded, positions
+from ptec.frontend.rules.helpers.axes import forbid, positions
 from ptec.frontend.rules.helpers.terms import Term
+from ptec.frontend.rules.helpers.windows import pad_axis
 from ptec.frontend.rules.indexing import gather
 from ptec.frontend.rules.reductions import product
 from ptec.ir import TensorType, Value
@@ -45,7 +46,7 @@ def _swapped(b: Importer, x: Value, step: Dim, partner: Term) -> Value:
 def _first_fault(b: Importer, faults: Value) -> Value:
     """LAPACK's `info`: the place of the first fault in each vector, counted from 1, or else 0."""
     size = faults.shape[-1]
-    places = padded(b, b.where(faults, b.arange(size, 1), size + 1), -1, 0, 1, size + 1)
+    places = pad_axis(b, b.where(faults, b.arange(size, 1), size + 1), -1, 0, 1, size + 1)
     first = Term(b, b.reduce(ops.AMIN, places, [-1], keep=False))
     return (first > size).choose(0, first).value
 

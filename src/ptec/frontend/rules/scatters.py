@@ -7,7 +7,8 @@ from ptec import ops, shapes
 from ptec.dtypes import FLOATS, DType
 from ptec.frontend.importer.calls import Importer
 from ptec.frontend.importer.registry import rule
-from ptec.frontend.rules.helpers.axes import along, flat, forbid, padded, shifted, with_axis
+from ptec.frontend.rules.helpers.axes import along, flat, forbid, shifted, with_axis
+from ptec.frontend.rules.helpers.windows import pad_axis
 from ptec.frontend.rules.indexing import from_start, gather, result_size
 from ptec.frontend.rules.scans import doubling_distances, running_sum
 from ptec.frontend.rules.sorting import unstable_sort
@@ -128,7 +129,7 @@ def put(b: Importer, x: Value, index: Value, source: Value, accumulate: bool) ->
 
 @rule("bincount")
 def bincount(b: Importer, x: Value, weights: Value | None, least: Dim) -> Value:
-    largest = b.reduce(ops.AMAX, padded(b, b.cast(x, DType.int64), 0, 0, 1, -1), [0])
+    largest = b.reduce(ops.AMAX, pad_axis(b, b.cast(x, DType.int64), 0, 0, 1, -1), [0])
     count = b.elementwise("maximum", b.add(largest, 1), least)
     most = max(ops.element_range(x)[1] + 1, shapes.upper(least))
     size = result_size(b, count if math.isinf(most) else b.clamp(count, None, most), 0, "a clamped input")
@@ -172,7 +173,7 @@ def segment_reduce(b: Importer, x: Value, how: str, *, lengths: Any, offsets: An
         return NotImplemented
     if lengths:
         forbid(b, b.elementwise("lt", lengths, 0), "a segment's length is negative")
-        offsets = padded(b, running_sum(b, b.cast(lengths, DType.int64), 0), 0, 1, 0)
+        offsets = pad_axis(b, running_sum(b, b.cast(lengths, DType.int64), 0), 0, 1, 0)
     count, initial = offsets.shape[0] - 1, options["initial"]
     segments = _bag_of_each(b, offsets, x.shape[0])
     segments = b.where(b.elementwise("lt", segments, 0), count, segments)

@@ -7,8 +7,9 @@ from ptec import ops, shapes
 from ptec.dtypes import FLOATS, DType
 from ptec.frontend.importer.calls import Importer, widened
 from ptec.frontend.importer.registry import rule
-from ptec.frontend.rules.helpers.axes import bits_of, flat, padded, shifted
+from ptec.frontend.rules.helpers.axes import bits_of, flat, shifted
 from ptec.frontend.rules.helpers.terms import Term
+from ptec.frontend.rules.helpers.windows import pad_axis
 from ptec.frontend.rules.indexing import gather, nonzero
 from ptec.frontend.rules.pointwise import promoted
 from ptec.frontend.rules.scans import running_sum
@@ -22,7 +23,7 @@ from ptec.shapes import Dim
 def bisect(b: Importer, rows: Value, x: Value, right: bool) -> Value:
     """Where each element of `x` belongs in a sorted vector, or in the matching one of `rows`."""
     size = rows.shape[-1]
-    rows = padded(b, rows, -1, 0, 1)  # A finished search may look one past the end.
+    rows = pad_axis(b, rows, -1, 0, 1)  # A finished search may look one past the end.
 
     def halve(_: Dim, first: Value, end: Value) -> list[Value]:
         middle = b.elementwise("bitwise_right_shift", b.add(first, end), 1)
@@ -60,7 +61,7 @@ def isin(b: Importer, elements: Operand, candidates: Operand, *, invert: bool, *
         ranked = unstable_sort(b, known, 0)[0]
         numbers = b.where(b.elementwise("isnan", ranked), math.inf, ranked) if x.dtype in FLOATS else ranked
         place = Term(b, bisect(b, numbers, x, right=False))
-        found = ((place < size) & Term(b, b.take(padded(b, ranked, 0, 0, 1), 0, place.value)).eq(Term(b, x))).value
+        found = ((place < size) & Term(b, b.take(pad_axis(b, ranked, 0, 0, 1), 0, place.value)).eq(Term(b, x))).value
     return b.elementwise(ops.NOT, found) if invert else found
 
 

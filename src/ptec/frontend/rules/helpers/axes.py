@@ -4,6 +4,7 @@ from typing import cast
 
 from ptec import ops, shapes
 from ptec.dtypes import DType
+from ptec.frontend.rules.helpers.windows import pad_axis
 from ptec.ir import Value
 from ptec.ops import Builder, with_dim
 from ptec.shapes import Condition, Dim, Scalar, Shape
@@ -35,13 +36,9 @@ def positions(b: Builder, x: Value, axis: int) -> Value:
     return along(b, b.arange(x.shape[axis]), axis, x.rank)
 
 
-def padded(b: Builder, x: Value, axis: int, before: Dim, after: Dim, fill: Scalar = 0) -> Value:
-    return b.pad(x, [(before, after)] + [(0, 0)] * (x.rank - 1 - axis % x.rank), fill)
-
-
 def shifted(b: Builder, x: Value, axis: int, distance: int, fill: Scalar) -> Value:
     """`x` moved towards the end of `axis`."""
-    return b.slice(padded(b, x, axis, distance, 0, fill), axis, 0, x.shape[axis])
+    return b.slice(pad_axis(b, x, axis, distance, 0, fill), axis, 0, x.shape[axis])
 
 
 def bits_of(size: Dim) -> int:

@@ -7,7 +7,7 @@ from ptec import ops, shapes
 from ptec.ir import Value
 from ptec.ops import Builder
 from ptec.ops.layers import to_channels_first, to_channels_last
-from ptec.shapes import Dim
+from ptec.shapes import Dim, Scalar
 
 
 def per_axis(values: Sequence[int], count: int) -> tuple[int, ...]:
@@ -46,8 +46,8 @@ def along(b: Builder, table: Value, axis: int, x: Value) -> Value:
     return b.reshape(table, (*table.shape, *[1] * (x.rank - 1 - axis % x.rank)))
 
 
-def pad_axis(b: Builder, x: Value, axis: int, before: Dim, after: Dim) -> Value:
-    return b.pad(x, [(before, after), *[(0, 0)] * (x.rank - 1 - axis % x.rank)])
+def pad_axis(b: Builder, x: Value, axis: int, before: Dim, after: Dim, fill: Scalar = 0) -> Value:
+    return b.pad(x, [(before, after), *[(0, 0)] * (x.rank - 1 - axis % x.rank)], fill)
 
 
 def with_length(b: Builder, x: Value, axis: int, length: Dim) -> Value:
