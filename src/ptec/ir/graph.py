@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from functools import lru_cache
 from typing import Any, Generic, NamedTuple, Protocol
 
 from typing_extensions import TypeVar
@@ -17,6 +18,11 @@ from ptec.shapes import Dim, Expr, Scalar, Shape, lower, product, symbols_in, up
 
 # The axes of a tensor of the runtime, as they lie in memory from the outermost. None is row-major.
 DimOrder = tuple[int, ...] | None
+
+
+@lru_cache(maxsize=1024)
+def _bounds(shape: Shape) -> tuple[int, ...]:
+    return tuple(max(0, min(upper(dim), sys.maxsize)) for dim in shape)
 
 
 class TensorType(NamedTuple):
@@ -34,7 +40,7 @@ class TensorType(NamedTuple):
 
     @property
     def bounds(self) -> tuple[int, ...]:
-        return tuple(max(0, min(upper(dim), sys.maxsize)) for dim in self.shape)
+        return _bounds(self.shape)
 
     @property
     def max_bytes(self) -> int:

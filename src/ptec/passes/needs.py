@@ -8,7 +8,7 @@ from enum import Flag, auto
 
 from ptec import ops
 from ptec.dtypes import FLOATS
-from ptec.ir import Block, Function, Node, Op, Trait, Value
+from ptec.ir import Block, Function, Node, Op, Value
 from ptec.ops.elementwise import BY_NAME, COMPARISONS
 from ptec.passes.contents import AllContents
 
@@ -92,12 +92,10 @@ class Needs:
                 self._note_edge(node)
 
     def _of_operands(self, node: Node) -> Need:
-        if Trait.QUANTIZED in node.op.traits:  # One code more or less is the noise that the user chose.
-            return Need.NONE
         need = Need.NONE
         for value in node.outputs:
             need |= self[value]
-        if self.contents.is_learned_layer(node):  # Its sums are rounded in another order than eager's anyway.
+        if self.contents.is_learned_layer(node):  # It is rounded otherwise than in eager anyway.
             return need & Need.TESTED
         if self._tests(node):
             return _DECIDES | Need.TESTED
