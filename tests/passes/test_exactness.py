@@ -176,6 +176,7 @@ def test_subnormal_numbers_that_the_graph_makes():
             (p + 1e-45).log(),
             p.clamp(min=1e-39).log(),
             p / (p + 1e-40),
+            (p.relu() + 1e-38).rsqrt().log(),
             p * 1e-40 > 0,
             logits.softmax(0).log(),
             (logits.sigmoid() * 2).log(),
@@ -225,3 +226,11 @@ def test_attention_whose_scores_are_all_infinite(causal):
         return functional.scaled_dot_product_attention(q.log(), k, k, is_causal=causal)
 
     check(model, (torch.tensor([[[0.0], [2.0], [0.0]]]), torch.tensor([[[1.0], [2.0], [3.0]]])))
+
+
+def test_negation_keeps_the_sign_of_zero():
+    exactly(lambda x: 1 / -(x > 0).float(), torch.tensor([-1.0, 2.0]))
+
+
+def test_an_infinity_is_resized_as_in_eager():
+    check(lambda x: functional.interpolate(1 / x, (3, 2), mode="bilinear"), torch.tensor([[[[1.0, 0.0], [2.0, 0.0]]]]))

@@ -102,7 +102,7 @@ class Attention(NamedTuple):
     scale: float
     masks: tuple[str, ...]  # The fields of `Masks` that the operands after q, k and v are.
     causal: Dim | None  # Query i sees the keys up to i + causal.
-    safe: bool = False  # A row whose visible scores are all -inf gives zeros.
+    safe: bool  # A row whose visible scores are all -inf gives zeros.
 
 
 class Conv(NamedTuple):

@@ -221,7 +221,14 @@ class Builder(Inserter):
         return self.build(layers.MATMUL, self.with_rank(a, rank), self.with_rank(b, rank), transpose_b=transpose_b)
 
     def attention(
-        self, q: Value, k: Value, v: Value, masks: layers.Masks, scale: float, causal: Dim | None = None
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        masks: layers.Masks,
+        scale: float,
+        causal: Dim | None = None,
+        safe: bool = False,
     ) -> Value:
         """See `layers.ATTENTION`. The batch of `k` and `v` broadcasts, and so may their heads."""
         heads = elementwise.broadcast_shape(k.shape[1:2], v.shape[1:2])
@@ -230,4 +237,4 @@ class Builder(Inserter):
         given = masks.given
         self.broadcast([(*q.shape[:3], k.shape[2]), *(mask.shape for mask in given.values())])
         operands = (q, k, v, *given.values())
-        return self.build(layers.ATTENTION, *operands, scale=float(scale), masks=tuple(given), causal=causal)
+        return self.build(layers.ATTENTION, *operands, scale=float(scale), masks=tuple(given), causal=causal, safe=safe)

@@ -71,7 +71,7 @@ class Masks(NamedTuple):
 
 
 def _attend(
-    *operands: torch.Tensor, scale: float, masks: tuple[str, ...], causal: int | None, safe: bool = False
+    *operands: torch.Tensor, scale: float, masks: tuple[str, ...], causal: int | None, safe: bool
 ) -> torch.Tensor:
     q, k, v = operands[:3]
     given = dict(zip(masks, operands[3:], strict=True))

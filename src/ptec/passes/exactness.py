@@ -49,26 +49,24 @@ def clear_sign(b: Builder, node: Node, needs: Needs) -> Value | None:
     return b.add(b.copy(node, *node.inputs), 0.0) if is_shown else None
 
 
-def find_dead_rows_on_scores(b: Builder, node: Node[Attention], needs: Needs) -> Value | None:
-    """Otherwise they are found on the mask, which assumes that no score is -inf by itself."""
+def find_dead_rows_on_mask(b: Builder, node: Node[Attention], needs: Needs) -> Value | None:
+    """And not on the scores. Assumes that no score is -inf by itself."""
     operands = [needs.contents[x] for x in node.inputs[:2]]
     is_tested = Need.TESTED in needs[node.output] and not all(x.learned for x in operands)
-    if not is_tested and not any(x.infinite for x in operands):
+    may_be_infinite = is_tested or any(x.infinite for x in operands)
+    if may_be_infinite and can_be_exact(b.target, node, "amax.out", "eq.Tensor_out", "where.self_out"):
         return None
-    if not can_be_exact(b.target, node, "amax.out", "eq.Tensor_out", "where.self_out"):
-        return None
-    return b.apply(node.op, node.attrs._replace(safe=True), *node.inputs)
+    return b.apply(node.op, node.attrs._replace(safe=False), *node.inputs)
 
 
 _RULES: InformedRules[Needs] = {
     ops.ADD: drop_zero,
     ops.CAST: keep_rounding,
     ops.MAX_POOL: keep_nan_in_maximum,
-    ops.ATTENTION: find_dead_rows_on_scores,
+    ops.ATTENTION: find_dead_rows_on_mask,
     BY_NAME["abs"]: clear_sign,
 }
 
 
 def settle_exactness(function: Function, target: Target) -> None:
-    """Runs before attention is recognized, so all attention that it sees is PyTorch's own."""
     rewrite_once(function, target, _RULES, Needs(function))

@@ -116,6 +116,8 @@ def fold_padding(b: Builder, node: Node[Conv]) -> Value | None:
         return None
     if not all(isinstance(amount, int) for pair in pad.attrs.pads for amount in pair):
         return None
+    if any(map(b.function.may_be_zero, pad.inputs[0].shape[2:])):  # No backend convolves padding alone.
+        return None
     pads = tuple((a + c, z + d) for (a, z), (c, d) in zip(pad.attrs.pads[2:], node.attrs.pads, strict=True))
     return b.apply(ops.CONV, node.attrs._replace(pads=pads), pad.inputs[0], *node.inputs[1:])
 

@@ -112,5 +112,5 @@ class Needs:
         position, edges = _EDGES[node.op]
         operand = node.inputs[position]
         contents = self.contents[operand]
-        is_clear = all(map(contents.avoids, edges)) or (node.op.name == "sqrt" and contents.lo >= 0)
-        self._add([operand], Need.SEEN if is_clear else _DECIDES)
+        is_inside = all(map(contents.avoids, edges)) or (node.op.name == "sqrt" and contents.lo >= 0)
+        self._add([operand], Need.SEEN if is_inside and not contents.subnormal else _DECIDES)

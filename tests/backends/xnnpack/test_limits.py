@@ -52,3 +52,9 @@ def test_infinities_and_nans_reach_the_model_s_own_tests_for_them():
         return (x.log().relu() * 2).nan_to_num(5.0), (1 / x).sqrt().isinf(), x.sqrt().exp().isnan()
 
     check(model, torch.tensor([4.0, 0.0, -2.0]))
+
+
+def test_padding_of_nothing_before_a_convolution():
+    weight, bias = torch.randn(4, 1, 2), torch.randn(4)
+    calls = [torch.randn(1, 1, n) for n in (3, 0, 8)]
+    check(lambda x: torch.conv1d(torch.constant_pad_nd(x, (1, 1)), weight, bias), *calls, dims=[{2: Dim("n", max=8)}])

@@ -73,7 +73,7 @@ def test_chained_writes_give_a_graph_of_linear_size(name, dtype):
         program = ptec.compile(
             exported(chain(steps), (x,)),
             backend="portable",
-            _observer=lambda stage, function: counts.setdefault(stage, len(list(function.body.walk()))),
+            _listeners=[lambda stage, function: counts.setdefault(stage, len(list(function.body.walk())))],
         )
         assert_same(Loaded(program)(x), chain(steps)(x))
         return counts["import"]

@@ -9,7 +9,7 @@ from ptec.backends.tiling import attention
 from ptec.dtypes import DType
 from ptec.ir import Function, Node, Trait, Value
 from ptec.ops import Builder
-from ptec.ops.attributes import Conv, Pool, Reduce
+from ptec.ops.attributes import Conv, Pool, Reduce, Resize
 from ptec.ops.elementwise import BY_NAME
 from ptec.passes.arithmetic import uniform
 from ptec.passes.needs import Need, Needs
@@ -69,6 +69,8 @@ def _difference(node: Node, needs: Needs) -> str | None:
         return "XNNPACK would lose a NaN that the model makes or tests for"
     if op in _APPROXIMATED and Need.EXACT in need:
         return "XNNPACK approximates it, and a cast, a comparison or the edge of a domain follows"
+    if op is BY_NAME["neg"] and Need.EXACT in need:
+        return "XNNPACK's negation of 0.0 is not -0.0"
     if op is BY_NAME["sqrt"] and need and not has_epsilon(node.inputs[0]):
         return "XNNPACK's square root of a square is not whole"
     if _shows_subnormal(node, needs):
@@ -94,6 +96,13 @@ def keep_infinity_in_its_windows(b: Builder, node: Node[Conv], needs: Needs) -> 
     if taps in _DEPTHWISE_TAPS or taps > max(_DEPTHWISE_TAPS) or _is_finite(node, needs):
         return None
     return kernels.conv(b, node) if can_be_exact(b.target, node, "convolution.out") else None
+
+
+def resize_infinity(b: Builder, node: Node[Resize], needs: Needs) -> Value | None:
+    """XNNPACK interpolates by differences, and that of two infinities is NaN."""
+    if _is_finite(node, needs) or not can_be_exact(b.target, node, "upsample_bilinear2d.vec_out"):
+        return None
+    return kernels.resize_bilinear(b, node)
 
 
 def divide_sum(b: Builder, node: Node[Reduce], needs: Needs) -> Value | None:
@@ -137,6 +146,7 @@ def keep_exact(function: Function, target: Target) -> None:
     rules: InformedRules[Needs] = {
         ops.MEAN: divide_sum,
         ops.AVG_POOL: divide_window,
+        ops.RESIZE_BILINEAR: resize_infinity,
         ops.SUM_POOL: divide_window,
         ops.CONV: keep_infinity_in_its_windows,
         ops.LAYER_NORM: centre_rows,

@@ -9,6 +9,7 @@ from ptec.notes import Origin
 from ptec.shapes import Expr
 
 _LONGEST_AXIS = 2**31 - 1
+_NO_BOUND = 2**62
 _READ_NO_ELEMENT = (
     torch.ops.aten.sym_size.int,
     torch.ops.aten.sym_numel.default,
@@ -31,7 +32,7 @@ def _is_unbounded(size: object) -> bool:
     """Sizes that are too large only by the inputs' bounds are left to the memory plan, which names those."""
     if not isinstance(size, Expr) or size.hi <= _LONGEST_AXIS:
         return False
-    return any(max(-symbol.lo, symbol.hi) >= _LONGEST_AXIS for symbol in size.symbols)
+    return any(max(-symbol.lo, symbol.hi) >= _NO_BOUND for symbol in size.symbols)
 
 
 def refuse_unbounded(node: fx.Node, result: Value, origin: Origin) -> None:

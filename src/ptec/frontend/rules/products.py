@@ -90,4 +90,4 @@ def attention(
         mask, causal = b.where(visible, mask, False if mask.dtype is DType.bool else -math.inf), False
     masks = _bias_and_alive(b, _as_heads(b, mask, batch), q.dtype) if mask else Masks()
     q, k, v = (_as_heads(b, x, batch) for x in (b.expand(q, batch + q.shape[-2:]), k, v))
-    return b.reshape(b.attention(q, k, v, masks, scale, 0 if causal else None), result_shape)
+    return b.reshape(b.attention(q, k, v, masks, scale, 0 if causal else None, safe=True), result_shape)
