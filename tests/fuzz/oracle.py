@@ -76,6 +76,8 @@ class _Perturbed(TorchFunctionMode):
             raise Unsound  # C++ leaves this cast undefined.
         if name.startswith("conv") and not args[1].isfinite().all():
             raise Unsound  # A kernel may skip its padding, or multiply it by the weight.
+        if name == "interpolate" and kwargs.get("mode") == "bilinear" and not args[0].isfinite().all():
+            raise Unsound  # A weight may round to 0, and then makes NaN of an infinity.
         any_zero = _is_among(name, _FORMULAS) or (_is_among(name, _SELECTIONS) and any(map(_has_negative_zero, args)))
         # PyTorch's own kernels for attention differ on NaN.
         with sdpa_kernel(SDPBackend.MATH) if "attention" in name else nullcontext():

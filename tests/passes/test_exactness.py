@@ -234,3 +234,7 @@ def test_negation_keeps_the_sign_of_zero():
 
 def test_an_infinity_is_resized_as_in_eager():
     check(lambda x: functional.interpolate(1 / x, (3, 2), mode="bilinear"), torch.tensor([[[[1.0, 0.0], [2.0, 0.0]]]]))
+
+
+def test_an_input_that_is_tested_keeps_its_nan_on_every_path():
+    check(lambda x: (x.isfinite().all(), x.maximum(x.flip(0)), x.exp()), torch.tensor([1.0, math.nan, 2.0]))

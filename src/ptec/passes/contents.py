@@ -1,7 +1,7 @@
 """What each float tensor may hold: its range, and the special values that the graph itself can put there.
 
-A method's inputs are taken to be finite. So is the result of a layer with learned weights: an infinity that enters one
-has spoiled all of its row, in eager too.
+A method's inputs are taken to be finite, unless it tests them. So is the result of a layer with learned weights: an
+infinity that enters one has spoiled all of its row, in eager too.
 """
 
 import math
@@ -216,10 +216,11 @@ _AVERAGES = (ops.MEAN, ops.AVG_POOL, ops.RESIZE_BILINEAR)
 class AllContents:
     """Of every tensor in a function, as it is now."""
 
-    def __init__(self, function: Function) -> None:
-        self._found: dict[Value, Contents] = {}
+    def __init__(self, function: Function, suspects: Iterable[Value] = ()) -> None:
+        """`suspects` are inputs and states that may hold anything."""
+        self._found = dict.fromkeys(suspects, _partial())
         for value, state in function.states.items():
-            if state.type.dtype in FLOATS and state.type.max_bytes <= _SCANNED_BYTES:
+            if value not in self._found and state.type.dtype in FLOATS and state.type.max_bytes <= _SCANNED_BYTES:
                 self._found[value] = _of_weight(state.initial).joined(_ANY_FINITE)
         updates = [function.body.results[index] for index in function.updates.values()]
         self._repeat([function.body], list(function.updates), updates)

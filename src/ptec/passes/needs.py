@@ -44,8 +44,13 @@ class Needs:
     """Of every tensor in a function, as it is now."""
 
     def __init__(self, function: Function) -> None:
-        self.contents = AllContents(function)
         self._found: dict[Value, Need] = {}
+        self._find(function, AllContents(function))
+        if tested := [value for value in function.body.parameters if Need.TESTED in self[value]]:
+            self._find(function, AllContents(function, suspects=tested))
+
+    def _find(self, function: Function, contents: AllContents) -> None:
+        self.contents = contents
         self._add(function.body.results, Need.SEEN)
         updates = [function.body.results[index] for index in function.updates.values()]
         self._repeat(function.body, list(function.updates), updates)
