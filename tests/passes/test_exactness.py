@@ -42,7 +42,7 @@ def test_sums_and_means_of_whole_numbers(axes):
         lambda x: functional.avg_pool2d(x, 5, 3, ceil_mode=True),
         lambda x: functional.avg_pool2d(x, (7, 5), 1, divisor_override=1),
         lambda x: functional.avg_pool3d(x[None], 3, 1, 1, count_include_pad=False),
-        lambda x: functional.adaptive_avg_pool2d(x, 1),
+        lambda x: functional.adaptive_avg_pool2d(torch.stack([x, x]), 1),
     ],
 )
 def test_averages_of_windows(pool):

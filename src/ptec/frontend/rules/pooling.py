@@ -193,6 +193,8 @@ def adaptive_avg_pool(b: Importer, x: Value, sizes: Sequence[Dim]) -> Value:
     if 0 in sizes:
         return b.full((*x.shape[: -len(sizes)], *sizes), 0, x.dtype)
     x = b.reduce(ops.MEAN, x, [axis for axis, size in enumerate(sizes, -len(sizes)) if size == 1])
+    if set(sizes) == {1}:  # Eager then takes any number of leading axes.
+        return x
     if axes := _even_windows(x, sizes):
         return _average(b, x, axes)
 
