@@ -15,7 +15,7 @@ import ptec
 from benchmarks import engines, language_stock, measure
 from ptec import hf
 from ptec.hf.generation import LanguageModel
-from ptec.hf.language import CHUNK_LENGTH
+from ptec.hf.tasks.language import CHUNK_LENGTH
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_LENGTH = 2048
@@ -25,8 +25,7 @@ Builder = Callable[[str, Path, int, int, str | None], None]
 
 
 def build_ours(name: str, path: Path, max_length: int, _chunk: int, quantize: str | None) -> None:
-    source = hf.load(name, max_length=max_length)
-    ptec.compile(source.methods, constant_methods=source.constant_methods, quantize=quantize).save(path)
+    ptec.compile(hf.load(name, max_length=max_length), quantize=quantize).save(path)
 
 
 def _timed(builder: Builder, path: Path, max_length: int, quantize: str | None) -> float:

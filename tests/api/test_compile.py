@@ -129,7 +129,7 @@ def test_a_size_from_data_needs_a_bound():
     def model(n):
         return torch.arange(n.item()) * 2
 
-    with pytest.raises(ptec.PtecError, match=r"test_api.py:\d+.*torch._check"):
+    with pytest.raises(ptec.PtecError, match=r"test_compile.py:\d+.*torch._check"):
         ptec.compile(Wrapped(model), (torch.tensor(3),))
 
 
@@ -146,7 +146,9 @@ def test_every_unsupported_operator_is_listed_with_its_place():
         def forward(self, x):
             return torch.linalg.svdvals(x + self.inner(x))
 
-    with pytest.raises(ptec.PtecError, match=r"(?s)eigvalsh.*in inner at test_api.py:\d+.*svdvals.*test_api.py:\d+"):
+    with pytest.raises(
+        ptec.PtecError, match=r"(?s)eigvalsh.*in inner at test_compile.py:\d+.*svdvals.*test_api.py:\d+"
+    ):
         ptec.compile(Outer(), (torch.randn(3, 3),))
 
 
@@ -155,7 +157,7 @@ def test_the_line_that_fixes_a_dynamic_size_is_named(dim):
     def model(x):
         return x.reshape(2, 3)
 
-    with pytest.raises(ptec.PtecError, match=r"test_api.py:\d+ \(return x.reshape\(2, 3\)\) needs .* == 6"):
+    with pytest.raises(ptec.PtecError, match=r"test_compile.py:\d+ \(return x.reshape\(2, 3\)\) needs .* == 6"):
         exported(model, (torch.randn(6),), [{0: dim}])
 
 
@@ -186,7 +188,7 @@ def test_a_branch_that_a_size_of_one_would_take_is_warned_about(test):
     def model(x):
         return x * 2 if test(x.shape[0]) else x + 1
 
-    with pytest.warns(UserWarning, match=r"test_api.py:\d+ goes the other way for a size of 1"):
+    with pytest.warns(UserWarning, match=r"test_compile.py:\d+ goes the other way for a size of 1"):
         exported(model, (torch.ones(3),), [{0: rows}])
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
@@ -197,7 +199,7 @@ def test_a_branch_on_data_is_explained():
     def model(x):
         return x if x.sum() > 0 else -x
 
-    with pytest.raises(ptec.PtecError, match=r"(?s)test_api.py:\d+.*torch.cond"):
+    with pytest.raises(ptec.PtecError, match=r"(?s)test_compile.py:\d+.*torch.cond"):
         exported(model, (torch.randn(6),))
 
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ptec import hf
 from ptec.cli.terminal import safe
+from ptec.hf.generation import generate
 from tests.cli.support import ptec  # noqa: F401
 from tests.hf import models
 
@@ -16,7 +16,7 @@ def test_a_language_model_from_folder_to_text(ptec):  # noqa: F811
     options = "--max-length", "24", "--quantize", "int8"
     assert "m.tokenizer.json" in ptec("compile", "hf:tiny", "-o", "m.pte", "--weights", "m.ptd", *options).out
     assert "m.pte matches" in ptec("check", "m.pte", "hf:tiny", *options).out
-    text = "".join(hf.generate(Path("m.pte"), "the fox", max_new_tokens=5))
+    text = "".join(generate(Path("m.pte"), "the fox", max_new_tokens=5))
     assert text
     assert ptec("run", "m.pte", "--prompt", "the fox", "--max-new-tokens", "5").out == f"{safe(text)}\n"
     assert "output 0" in ptec("run", "m.pte").out

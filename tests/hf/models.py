@@ -45,8 +45,6 @@ def saved(folder, architecture, **settings):
     return model
 
 
-def compile_to(source, path, weights=None):
-    program = ptec.compile(source.methods, constant_methods=source.constant_methods, quantize=source.quantize)
-    with source.saving_tokenizer(path):
-        program.save(path, weights=weights)
+def compile_to(source, path, weights=None, **options):
+    ptec.compile(source, **options).save(path, weights=weights)
     return path

@@ -23,8 +23,8 @@ for case in sys.argv[1:]:
     constants.HF_HUB_OFFLINE = bool(offline)
     try:
         source = hf.load(name)
-        call, _ = next(source.trials())
-        outcomes[case] = f"tokenizer {source.tokenizer_json is not None}, input {list(call[0].shape)}"
+        call = source._trials(None)[0].inputs
+        outcomes[case] = f"tokenizer {source._companion is not None}, input {list(call[0].shape)}"
     except PtecError as error:
         outcomes[case] = str(error)
 print(json.dumps(outcomes))

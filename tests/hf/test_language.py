@@ -12,7 +12,8 @@ import ptec
 from ptec import PtecError, hf
 from ptec.errors import PtecWarning
 from ptec.hf import metadata
-from ptec.hf.generation import LanguageModel
+from ptec.hf.generation import LanguageModel, generate
+from ptec.recipes import RECIPES
 from tests.hf import models
 from tests.hf.models import DECODER, VOCABULARY, compile_to, saved
 from tests.support import Loaded, assert_same, compiled, instructions
@@ -65,10 +66,17 @@ def test_family_matches_transformers_until_the_cache_is_full_and_after_a_restart
 def test_portable_backend_passes_the_trials(llama):
     _, source, _ = llama
     method = Loaded(compiled(source.methods, backend="portable"))
-    trials = list(source.trials())
+    trials = list(source._trials(None))
     assert len(trials) > 3
-    for call, want in trials:
+    for _, call, want in trials:
         assert_same(method(*call), want)
+
+
+def test_python_checks_a_file_as_the_command_does(llama):
+    _, source, path = llama
+    verdict = ptec.check(ptec.load(path), source)
+    assert verdict.matches
+    assert str(verdict).endswith("model.pte matches the model in 6 calls")
 
 
 def test_cache_is_never_copied_and_its_zeros_are_stored_once(llama):
@@ -128,7 +136,7 @@ def test_stock_runner_gives_transformers_tokens(worded, prompt, separate, tmp_pa
     path = compile_to(source, tmp_path / "model.pte", *weights)
     want = [models.tokenizer().decode([token]) for token in greedy(model, prompt, 12)]
     assert reply(stock_runner(path, *weights), prompt, 12) == want
-    assert "".join(hf.generate(path, prompt, max_new_tokens=12)) == "".join(want)
+    assert "".join(generate(path, prompt, max_new_tokens=12)) == "".join(want)
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +177,7 @@ def test_stock_runner_needs_num_bos_and_a_reset_for_each_text(llama_2):
     assert reply(runner, "a fox", 12, num_bos=0) != want
     runner.reset()
     assert reply(runner, "a fox", 12) == want
-    assert "".join(hf.generate(path, "a fox", max_new_tokens=12)) == "".join(want)
+    assert "".join(generate(path, "a fox", max_new_tokens=12)) == "".join(want)
 
 
 def test_a_chat_template_brings_its_own_bos(llama_2):
@@ -177,7 +185,7 @@ def test_a_chat_template_brings_its_own_bos(llama_2):
     text = "<s>user: hi</s>reply:"
     want = greedy_pieces(model, tokenizer, text, add_special_tokens=False)
     assert reply(stock_runner(path), text, 12, num_bos=0) == want
-    assert "".join(hf.generate(path, "hi", chat=True, max_new_tokens=12)) == "".join(want)
+    assert "".join(generate(path, "hi", chat=True, max_new_tokens=12)) == "".join(want)
 
 
 def test_without_bos_and_eos_every_method_returns_what_java_and_swift_take(tmp_path):
@@ -208,12 +216,12 @@ def test_metadata(llama):
 def test_streamed_text_joins_characters_that_span_tokens(llama):
     model, _, path = llama
     want = models.tokenizer().decode(greedy(model, PROMPT, 60), skip_special_tokens=True)
-    assert "".join(hf.generate(path, PROMPT, max_new_tokens=60)).rstrip("\ufffd") == want.rstrip("\ufffd")
+    assert "".join(generate(path, PROMPT, max_new_tokens=60)).rstrip("\ufffd") == want.rstrip("\ufffd")
 
 
 def test_chat_applies_the_template(worded, tmp_path):
     model, source = worded
-    reply = hf.generate(compile_to(source, tmp_path / "model.pte"), "{{ hi }}", chat=True, max_new_tokens=8)
+    reply = generate(compile_to(source, tmp_path / "model.pte"), "{{ hi }}", chat=True, max_new_tokens=8)
     assert "".join(reply) == models.tokenizer().decode(greedy(model, "<s>user: {{ hi }}</s>reply:", 8))
 
 
@@ -228,7 +236,7 @@ def test_generation_stops_at_an_end_token_or_a_full_cache(llama):
 
 def test_sampling_is_seeded(llama):
     def text(**options):
-        return "".join(hf.generate(llama[2], PROMPT, max_new_tokens=20, **options))
+        return "".join(generate(llama[2], PROMPT, max_new_tokens=20, **options))
 
     assert text(temperature=1.0, seed=1) == text(temperature=1.0, seed=1) != text(temperature=1.0, seed=2)
     assert text(temperature=1e-300) == text()
@@ -248,13 +256,13 @@ def test_sampling_is_seeded(llama):
 )
 def test_bad_requests_are_refused(llama, prompt, options, message):
     with pytest.raises(PtecError, match=message):
-        hf.generate(llama[2], prompt, **options)
+        generate(llama[2], prompt, **options)
 
 
 def test_other_programs_are_refused(tmp_path):
     ptec.compile(torch.nn.ReLU(), (torch.ones(2),)).save(path := tmp_path / "relu.pte")
     with pytest.raises(PtecError, match="not a language model"):
-        hf.generate(path, PROMPT)
+        generate(path, PROMPT)
 
 
 @pytest.mark.parametrize(
@@ -273,10 +281,10 @@ def test_models_that_a_cache_would_change_are_refused(architecture, settings, tm
 @pytest.mark.parametrize(("architecture", "recipe"), [("LlamaForCausalLM", "8da4w"), ("GPT2LMHeadModel", "int8")])
 def test_quantized_file_matches_torchao(architecture, recipe, tmp_path):
     model = saved(tmp_path, architecture, **SMALL | {"num_attention_heads": 2})
-    source = hf.load(str(tmp_path), max_length=64, quantize=recipe)
-    runner = LanguageModel(path := compile_to(source, tmp_path / "model.pte"))
-    pairs = zip(source.trials(), source.trials_of(source.module), strict=True)
-    for ((tokens, start), [want]), (_, [exact]) in pairs:
+    source = hf.load(str(tmp_path), max_length=64)
+    runner = LanguageModel(path := compile_to(source, tmp_path / "model.pte", quantize=recipe))
+    pairs = zip(source._trials(RECIPES[recipe]), source._trials(None), strict=True)
+    for (_, (tokens, start), [want]), (_, _, [exact]) in pairs:
         # A value halfway between two codes may round either way, so the measure is the error of quantizing itself.
         assert (runner.logits(tokens[0].tolist(), start.item()) - want).norm() < 0.3 * (want - exact).norm()
     assert path.stat().st_size < 0.5 * 4 * model.num_parameters()

@@ -1,5 +1,6 @@
 """Encoders and classifiers, what is refused, and the tokenizer's file."""
 
+import hashlib
 import json
 import sys
 
@@ -19,8 +20,8 @@ TINY = {**DECODER, "num_hidden_layers": 1, "num_key_value_heads": 1}
 
 def passing_trials(source):
     method = Loaded(compiled(source.methods))
-    for call, want in source.trials():
-        assert_same(method(*call), want)
+    for name, call, want in source._trials(None):
+        assert_same(method.run(name, *call), want)
     return method
 
 
@@ -71,6 +72,23 @@ def test_other_tasks_are_refused_before_their_weights_are_read(architecture, tmp
     getattr(transformers, architecture).config_class(architectures=[architecture]).save_pretrained(tmp_path)
     with pytest.raises(PtecError, match=f"is a {architecture}.*ptec.compile"):
         hf.load(str(tmp_path))
+
+
+def test_a_named_task_takes_a_model_of_another_architecture(tmp_path):
+    model = saved(tmp_path, "LlamaForCausalLM", **TINY)
+    tokens = torch.randint(VOCABULARY, (2, 5))
+    method = passing_trials(hf.load(tmp_path, task="text", max_length=8))
+    assert_same(method(tokens, torch.ones_like(tokens)), [model.model(tokens).last_hidden_state])
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [("text", "is a ViTModel"), ("language", "Cannot load"), ("image", "lacks 2"), ("speech", "tasks are: language")],
+)
+def test_a_named_task_that_does_not_fit_is_refused(task, message, tmp_path):
+    saved(tmp_path, "ViTModel", **ENCODER, image_size=16, patch_size=8)
+    with pytest.raises(PtecError, match=message):
+        hf.load(tmp_path, task=task)
 
 
 def edit_config(folder, **changes):
@@ -172,7 +190,7 @@ def test_tokenizer_replaces_only_the_one_that_was_saved_with_the_program(sources
     path, beside = tmp_path / "model.pte", tmp_path / "model.tokenizer.json"
     for source in (first, first, second):
         compile_to(source, path)
-        assert beside.read_text(encoding="utf-8") == source.tokenizer_json
+        assert hashlib.sha256(beside.read_bytes()).hexdigest() == source.constants["get_tokenizer_sha256"]
     beside.write_text("someone's own")
     before = path.read_bytes()
     with pytest.raises(PtecError, match="in the way"):
@@ -192,7 +210,8 @@ def test_a_tokenizer_that_the_runner_cannot_load_is_saved_with_a_warning(tmp_pat
     transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(tmp_path)
     with pytest.warns(PtecWarning, match="TextLLMRunner.*lacks the WordPiece model"):
         source = hf.load(str(tmp_path))
-    assert tokenizers.Tokenizer.from_str(source.tokenizer_json).encode("Foxes").ids == [2, 5, 6, 3]
+    compile_to(source, tmp_path / "m.pte")
+    assert tokenizers.Tokenizer.from_file(str(tmp_path / "m.tokenizer.json")).encode("Foxes").ids == [2, 5, 6, 3]
 
 
 def test_no_tokenizer_is_made_up(sources, tmp_path):

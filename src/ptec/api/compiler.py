@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ptec import frontend, vendors
+from ptec.api.model import Model
 from ptec.api.pipeline import Settings, build
 from ptec.api.program import Program
 from ptec.emit import EmitOptions
@@ -16,38 +17,37 @@ from ptec.frontend import Bounds
 from ptec.frontend.importer.constants import constant_method
 from ptec.passes.runner import Listener
 from ptec.pte import input_names
-from ptec.quantization.weights import RECIPES
+from ptec.recipes import recipe_named
 from ptec.target import Target
 from ptec.target.build import Operators
 from ptec.target.profile import Profile
 
-Exported = ExportedProgram | str | os.PathLike[str]
-Source = torch.nn.Module | Exported | Mapping[str, Exported]
+Exported = ExportedProgram | str | os.PathLike[str] | tuple[Any, ...]
+Source = torch.nn.Module | Model | Exported | Mapping[str, Exported]
 
 
-def exported_methods(source: Source, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
+def _model_of(source: Source, args: Any, kwargs: Any, dynamic_shapes: Any) -> Model:
     if isinstance(source, torch.nn.Module):
         if args is None and kwargs is None:
             raise PtecError("A module needs example inputs: ptec.compile(model, (x,)).")
-        return {"forward": frontend.export(source, () if args is None else args, kwargs, dynamic_shapes=dynamic_shapes)}
+        return Model(frontend.export(source, () if args is None else args, kwargs, dynamic_shapes=dynamic_shapes))
     if any(given is not None for given in (args, kwargs, dynamic_shapes)):
         raise PtecError("The source is already exported, so it takes no example inputs or dynamic_shapes. Use bounds.")
-    methods = {}
-    for name, method in (source if isinstance(source, Mapping) else {"forward": source}).items():
-        if not isinstance(name, str) or not isinstance(method, ExportedProgram | str | os.PathLike):
-            raise PtecError(
-                f"Cannot compile a {type(method).__name__} as {name!r}. Give a module, an ExportedProgram, "
-                "the path of a .pt2 file, or a dictionary of the last two by method name."
-            )
-        methods[name] = method if isinstance(method, ExportedProgram) else frontend.load_exported(method)
-        frontend.warn_if_traced_in_training(methods[name])
-    return methods
+    model = source if isinstance(source, Model) else Model(source)
+    for name, method in model.methods.items():
+        if name not in model._modules:  # Exporting a module has warned already.
+            frontend.warn_if_traced_in_training(method)
+    return model
+
+
+def checked_bounds(bounds: Bounds | None) -> Bounds:
+    if bounds and not isinstance(bounds, Mapping):
+        raise PtecError(f"`bounds` must be a dictionary such as {{'x': {{0: 128}}}}, not {bounds!r}.")
+    return bounds or {}
 
 
 def _bounds_by_method(bounds: Bounds, methods: dict[str, ExportedProgram]) -> dict[str, Bounds]:
     """A bound applies to the input of that name in every method that has one."""
-    if not isinstance(bounds, Mapping):
-        raise PtecError(f"`bounds` must be a dictionary such as {{'x': {{0: 128}}}}, not {bounds!r}.")
     inputs = {name: set(method.graph_signature.user_inputs) for name, method in methods.items()}
     known = set().union(*inputs.values())
     return {name: {k: v for k, v in bounds.items() if k in inputs[name] or k not in known} for name in methods}
@@ -82,7 +82,7 @@ def compile(
     """Compiles a model for the ExecuTorch runtime. Neither the module nor the exported program is changed.
 
     Args:
-        source: A module, an ExportedProgram, the path of a `.pt2`, or a dictionary of the last two by method name.
+        source: A module, a Model, or the `methods` of one: an ExportedProgram, a `.pt2`, or a dictionary of those.
         args: Example inputs, for a module. With `kwargs` and `dynamic_shapes`, as in `torch.export.export`.
         backend: "xnnpack", or "portable" for a runtime that has only the portable kernels. Or an ExecuTorch
             Partitioner, or a list of them; what they leave runs on kernels, or on XNNPACK if "xnnpack" ends the list.
@@ -97,18 +97,20 @@ def compile(
         memory_budget: The most bytes that a method's planned memory may take.
     """
     partitioners, own_backend = vendors.split_backend(backend)
-    if quantize is not None and quantize not in RECIPES:
-        raise PtecError(f'quantize must be "int8" or "8da4w", not {quantize!r}. For other kinds, use torchao first.')
+    recipe = recipe_named(quantize)
     target = Target(runtime, operators, _profile)
     kinds = frozenset([unplanned] if isinstance(unplanned, str) else unplanned)
-    settings = Settings(own_backend, target, EmitOptions(guards, alignment, kinds, memory_budget), quantize)
+    settings = Settings(own_backend, target, EmitOptions(guards, alignment, kinds, memory_budget), recipe)
     with frontend.exclusive():
-        sources = exported_methods(source, args, kwargs, dynamic_shapes)
-        constants = constant_methods or {}
-        check_names(sources, constants)
-        methods = vendors.partitioned(sources, partitioners, target.release)
-        functions = frontend.import_program(methods, target, _bounds_by_method(bounds or {}, methods), sources)
+        model = _model_of(source, args, kwargs, dynamic_shapes)
+        constants = {**model.constants, **(constant_methods or {})}
+        check_names(model.methods, constants)
+        methods = vendors.partitioned(model.methods, partitioners, target.release)
+        method_bounds = _bounds_by_method(checked_bounds(bounds), methods)
+        functions = frontend.import_program(methods, target, method_bounds, model.methods)
         for function in functions:
             function.input_tree = input_names.added(function.input_tree, [entry.name for entry in function.inputs])
         functions += [constant_method(name, value) for name, value in constants.items()]
-        return Program(*build(dict.fromkeys(functions, settings), _listeners))
+        program = Program(*build(dict.fromkeys(functions, settings), _listeners))
+    program._companion = model._companion
+    return program

@@ -15,6 +15,7 @@ from ptec.passes.limits import refuse_absurd_sizes
 from ptec.passes.runner import Listener
 from ptec.pte.model import Executable
 from ptec.quantization.weights import quantize, settle_weights
+from ptec.recipes import Recipe
 from ptec.target import Target
 
 
@@ -25,11 +26,11 @@ class Settings:
     backend: Backend
     target: Target = field(default_factory=Target)
     emit: EmitOptions = field(default_factory=EmitOptions)
-    quantize: str | None = None
+    recipe: Recipe | None = None
 
 
 def pipeline(settings: Settings) -> list[Pass]:
-    quantizing = [Pass("quantize", partial(quantize, recipe=settings.quantize))] if settings.quantize else []
+    quantizing = [Pass("quantize", partial(quantize, recipe=settings.recipe))] if settings.recipe else []
     return [
         Pass("settle weights", settle_weights),
         *quantizing,

@@ -2,13 +2,29 @@
 
 import io
 import os
-from typing import BinaryIO
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ptec import files
-from ptec.errors import PtecError
+from ptec.errors import PtecError, PtecWarning
 from ptec.notes import MethodNotes
 from ptec.pte import external, reader, writer
 from ptec.pte.model import Executable
+from ptec.runtime.weights import weights_file, weights_to_verify
+from ptec.target import Target
+from ptec.target.build import Operators
+
+if TYPE_CHECKING:
+    from ptec.analysis.verify import Finding
+    from ptec.runtime.session import Session
+
+# Entered around the saving of a program at a path. It puts a file beside that, such as a tokenizer, and gives its path.
+Companion = Callable[[files.StrPath], AbstractContextManager[Path | None]]
 
 
 class Program:
@@ -17,6 +33,9 @@ class Program:
     def __init__(self, executable: Executable, notes: dict[str, MethodNotes] | None = None) -> None:
         self._executable = executable
         self._notes = notes
+        self._path: Path | None = None  # Where it was read from.
+        self._companion: Companion | None = None
+        self._session: Session | None = None
 
     def __str__(self) -> str:
         from ptec import report
@@ -40,20 +59,56 @@ class Program:
 
     def save(self, path: str | os.PathLike[str], *, weights: str | os.PathLike[str] | None = None) -> None:
         """Writes the file whole or not at all. With `weights`, the constants go to that `.ptd` file instead."""
-        if weights is None:
-            with files.atomic_write(path) as file:
-                self._write(file)
-            return
-        if os.path.realpath(path) == os.path.realpath(weights):
+        self._save(path, weights)
+
+    def _save(self, path: files.StrPath, weights: files.StrPath | None) -> Path | None:
+        """Gives the path of the companion, if one is written."""
+        if weights is not None and os.path.realpath(path) == os.path.realpath(weights):
             raise PtecError(f"The program and its weights cannot both be saved as {path}. Name a .ptd file.")
-        program, data = external.split(self._executable)
-        with files.together():
-            with files.atomic_write(path) as file:
-                writer.write(program, file)
-            with files.atomic_write(weights) as file:
-                external.write(data, file)
+        with files.together(), self._companion(path) if self._companion else nullcontext() as companion:
+            if weights is None:
+                with files.atomic_write(path) as file:
+                    self._write(file)
+            else:
+                program, data = external.split(self._executable)
+                with files.atomic_write(path) as file:
+                    writer.write(program, file)
+                with files.atomic_write(weights) as file:
+                    external.write(data, file)
+        return companion
+
+    def _open(self, cpu: str | None = None) -> "Session":
+        """With its state as at the start. It runs a copy, since the file that was read may have been replaced."""
+        from ptec.runtime.emulated import EmulatedSession
+        from ptec.runtime.session import Copy, Session
+
+        weights = weights_file(self._executable, self._path, None) if self._path else None
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # The runtime keeps the file open.
+            copy = Copy(os.path.join(folder, "program.pte"), self._path.name if self._path else "the program")
+            with files.atomic_write(copy.path) as file:
+                self._write(file)
+            return Session(copy, weights) if cpu is None else EmulatedSession(copy, weights, cpu=cpu)
+
+    def run(self, *inputs: Any, method: str | None = None) -> list[Any]:
+        """Calls a method on the runtime, and gives eager's outputs as a flat list. State lasts from call to call."""
+        if self._session is None:
+            self._session = self._open()
+            self._session.warn_of_unshared_state()
+        return self._session.call_as_eager(method, inputs)
+
+    def verify(self, *, runtime: str = "1.4", operators: Operators | None = None) -> list["Finding"]:
+        """The faults that can be found without running it, for that release and those kernels. Each prints."""
+        from ptec.analysis.verify import verify
+
+        target = Target(runtime, operators)
+        if self._path is None:  # Some faults lie in where the writer puts the weights.
+            return verify(reader.from_bytes(self.to_bytes()), target)
+        warn = partial(warnings.warn, category=PtecWarning, stacklevel=3)
+        return verify(self._executable, target, weights_to_verify(self._executable, self._path, None, warn))
 
 
 def load(path: str | os.PathLike[str]) -> Program:
     """Reads any `.pte` file, ours or stock ExecuTorch's."""
-    return Program(reader.read(path))
+    program = Program(reader.read(path))
+    program._path = Path(path).absolute()
+    return program

@@ -7,12 +7,14 @@ from itertools import islice
 import torch
 from torch.utils import _pytree as pytree
 
+from ptec.api.model import Model
 from ptec.checking.difference import Difference, result_difference
-from ptec.checking.model import Call, Eager, Model, Result, cloned
+from ptec.checking.eager import Call, Eager, Result, cloned
 from ptec.checking.samples import Sampler, example_inputs
 from ptec.checking.sizes import SizeSpace, file_bounds, placeholders
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
+from ptec.recipes import Recipe
 from ptec.runtime.session import Session
 
 _SHAPES_TRIED = 24  # For each target, before concluding that the model takes none near it.
@@ -25,6 +27,12 @@ class Outcome:
     detail: str
     was_run: bool = False
     differs: bool = False
+
+    @property
+    def word(self) -> str:
+        if self.differs:
+            return "DIFFERS"
+        return "ok" if self.was_run else "skipped"
 
 
 def run_file(session: Session, call: Call) -> Result:
@@ -64,7 +72,7 @@ class _Comparison:
         return skipped
 
     def outcomes(self, name: str) -> Iterator[Outcome]:
-        program = self.model.programs[name]
+        program = self.model.methods[name]
         space = SizeSpace(program, file_bounds(program, self.session.methods[name], self.bounds))
         example = example_inputs(program)
         sampler = Sampler(space.fakes, example)
@@ -77,7 +85,7 @@ class _Comparison:
 
 
 def _mismatched_methods(session: Session, model: Model) -> Iterator[Outcome]:
-    for name in [*model.programs, *model.constants]:
+    for name in [*model.methods, *model.constants]:
         if name not in session.methods:
             has = ", ".join(session.methods)
             yield Outcome(Call(name, []), "method", f"the file lacks this method. It has: {has}", differs=True)
@@ -93,19 +101,21 @@ def _in_turns(streams: list[Iterator[Outcome]]) -> Iterator[Outcome]:
                 streams.remove(stream)
 
 
-def compare(session: Session, model: Model, bounds: Bounds, tolerance: float | None = None) -> Iterator[Outcome]:
+def compare(
+    session: Session, model: Model, bounds: Bounds, tolerance: float | None, recipe: Recipe | None
+) -> Iterator[Outcome]:
     """One outcome for each call. All are made on one loaded program, in this order."""
     if missing := list(_mismatched_methods(session, model)):
         yield from missing
         return
-    names = [name for program in model.programs.values() for name in placeholders(program)]
+    names = [name for program in model.methods.values() for name in placeholders(program)]
     if unknown := bounds.keys() - names:
         raise PtecError(f"A bound names the input {min(unknown)!r}, but the inputs are {', '.join(names)}.")
     comparison = _Comparison(session, model, bounds, tolerance)
     for name, value in model.constants.items():
         yield comparison.judged(Call(name, []), "constant", Result(pytree.tree_leaves(value), []))
-    if model.trials is None:
-        yield from _in_turns([comparison.outcomes(name) for name in model.programs])
+    if model._trials is None:
+        yield from _in_turns([comparison.outcomes(name) for name in model.methods])
         return
-    for number, (inputs, outputs) in enumerate(model.trials(), 1):
-        yield comparison.judged(Call("forward", inputs), f"call {number}", Result(outputs, list(inputs)))
+    for number, (method, inputs, outputs) in enumerate(model._trials(recipe), 1):
+        yield comparison.judged(Call(method, inputs), f"call {number}", Result(outputs, list(inputs)))

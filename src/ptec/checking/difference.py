@@ -4,13 +4,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ptec.checking.model import Model, Result
+from ptec.api.model import Model
+from ptec.checking.eager import Result
+from ptec.recipes import Recipe
 from ptec.runtime.inputs import type_text
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TOLERANCE = 1e-4
-_QUANTIZATION_ERRORS = {"int8": 0.05, "8da4w": 0.3}
 _ROUNDING_ERROR = 0.05
+# An activation that rounds the other way changes many in the next layer, so in a deep model even two eager runs that
+# add in a different order end up about a tenth apart.
+_DEEP_ROUNDING_ERROR = 0.2
 _SMALLEST_SCALE = 0.1  # Under this, a result may be only what rounding left of larger numbers that cancel.
 _MASKED = 1e9  # Magnitudes from here on stand for infinity, and would hide every error if they set the scale.
 
@@ -20,14 +24,15 @@ class Difference(NamedTuple):
     problem: str = ""  # Empty if the two agree.
 
 
-def quantized_tolerance(model: Model) -> tuple[float, str] | None:
+def quantized_tolerance(model: Model, recipe: Recipe | None) -> tuple[float, str] | None:
     """The tolerance for a quantized model, and why it needs one."""
-    if model.quantize and not model.tolerance:
-        return _QUANTIZATION_ERRORS[model.quantize], "the file is quantized, and the reference is the float model"
-    targets = {str(node.target) for program in model.programs.values() for node in program.graph.nodes}
-    if model.tolerance or any(".quantize_" in target for target in targets):
-        return model.tolerance or _ROUNDING_ERROR, "an activation that is rounded to an integer may fall either way"
-    return None
+    rounding = "an activation that is rounded to an integer may fall either way"
+    if recipe and model._trials:  # They come from a quantized model.
+        return _DEEP_ROUNDING_ERROR, rounding
+    if recipe:
+        return recipe.tolerance, "the file is quantized, and the reference is the float model"
+    targets = {str(node.target) for program in model.methods.values() for node in program.graph.nodes}
+    return (_ROUNDING_ERROR, rounding) if any(".quantize_" in target for target in targets) else None
 
 
 def _floats(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> tuple[torch.Tensor, float]:

@@ -6,7 +6,6 @@ import operator
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,15 +16,17 @@ from torch.export.graph_signature import ExportGraphSignature, OutputKind, Outpu
 
 from ptec.analysis.verify import verify
 from ptec.api.compiler import compile
+from ptec.api.model import Model
 from ptec.backends.table import backend_that_calls
 from ptec.checking.comparison import file_difference, run_file
 from ptec.checking.difference import difference, result_difference
-from ptec.checking.model import Call, Eager, Model
+from ptec.checking.eager import Call, Eager
 from ptec.checking.sizes import file_bounds, placeholders
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
 from ptec.frontend.origins import origin_of
 from ptec.pte import external
+from ptec.recipes import Recipe
 from ptec.runtime.session import Session
 
 _SHOWABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool, torch.int32, torch.int64}
@@ -39,7 +40,7 @@ class Probe(NamedTuple):
 def _probes(model: Model) -> list[Probe]:
     return [
         Probe(name, node)
-        for name, program in model.programs.items()
+        for name, program in model.methods.items()
         for node in program.graph.nodes
         if node.op == "call_function" and getattr(node.meta.get("val"), "dtype", None) in _SHOWABLE
         if "empty" not in str(node.target)  # Its contents are arbitrary.
@@ -68,7 +69,7 @@ def _narrowed(bounds: Bounds, model: Model, calls: Sequence[Call]) -> Bounds:
     """Just enough for these calls: every intermediate result at its largest may not fit in memory."""
     seen: dict[tuple[str, int], int] = {}
     for call in calls:
-        for name, value in zip(placeholders(model.programs[call.method]), call.inputs, strict=True):
+        for name, value in zip(placeholders(model.methods[call.method]), call.inputs, strict=True):
             for axis, size in enumerate(getattr(value, "shape", ())):
                 seen[name, axis] = max(size, seen.get((name, axis), 2))
     return {
@@ -83,16 +84,16 @@ def _at_most(bound: int | tuple[int, int], size: int | None) -> int | tuple[int,
     return min(bound, size) if isinstance(bound, int) else (bound[0], min(bound[1], size))
 
 
-def options_like(session: Session, model: Model, given: Bounds) -> dict[str, Any]:
+def options_like(session: Session, model: Model, given: Bounds, recipe: Recipe | None = None) -> dict[str, Any]:
     """The options under which the model compiles to a file like the session's, as far as that file tells."""
     methods = session.methods
-    pairs = [(program, methods[name]) for name, program in model.programs.items() if name in methods]
+    pairs = [(program, methods[name]) for name, program in model.methods.items() if name in methods]
     bounds: dict[str, dict[int, Any]] = {}
     # A bound applies to every input of that name, so it is given only where all of them have it.
     for name, axes in (item for pair in pairs for item in file_bounds(*pair, given).items()):
         bounds[name] = {axis: bound for axis, bound in axes.items() if bounds.get(name, axes).get(axis) == bound}
     backend = backend_that_calls(delegate.backend for method in methods.values() for delegate in method.delegates)
-    return {"bounds": bounds, "quantize": model.quantize, "backend": backend.name}
+    return {"bounds": bounds, "quantize": recipe and recipe.name, "backend": backend.name}
 
 
 class _Search:
@@ -104,8 +105,8 @@ class _Search:
 
     def departure(self, probes: Sequence[Probe]) -> str:
         """What first differs in a fresh compile that shows these nodes, or nothing."""
-        shown = {name: [probe.node for probe in probes if probe.method == name] for name in self.model.programs}
-        programs = {name: _exposing(program, shown[name]) for name, program in self.model.programs.items()}
+        shown = {name: [probe.node for probe in probes if probe.method == name] for name in self.model.methods}
+        programs = {name: _exposing(program, shown[name]) for name, program in self.model.methods.items()}
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             compile(programs, **self.options).save(path := Path(folder, "probe.pte"))
             session, eager = self.session.like(path), Eager(Model(programs))
@@ -143,12 +144,12 @@ def _described(node: fx.Node) -> str:
 
 
 def _export_fault(model: Model, calls: Sequence[Call], tolerance: float | None) -> str:
-    first, second, graph = Eager(model), Eager(model), Eager(replace(model, modules={}))
+    first, second, graph = Eager(model), Eager(model), Eager(Model(model.methods))
     for call in calls:
         want = first.call(call)
         if result_difference(second.call(call), want, tolerance).problem:
             return "The model itself is random. Call .eval(), and pass any random numbers in as inputs."
-        if model.modules and _fails(lambda: result_difference(graph.call(call), want, tolerance).problem):  # noqa: B023
+        if model._modules and _fails(lambda: result_difference(graph.call(call), want, tolerance).problem):  # noqa: B023
             return (
                 "The exported graph already differs from the module, before ptec compiles it. Export records one path "
                 "through Python code, so look for code that depends on a size, a value or a Python attribute."
@@ -163,11 +164,18 @@ def _fails(test: Callable[[], str]) -> bool:
         return True
 
 
-def explain(session: Session, model: Model, calls: Sequence[Call], bounds: Bounds, tolerance: float | None) -> str:
+def explain(
+    session: Session,
+    model: Model,
+    calls: Sequence[Call],
+    bounds: Bounds,
+    tolerance: float | None,
+    recipe: Recipe | None,
+) -> str:
     """Why the last of `calls` went wrong, when all are made in order."""
     if fault := _export_fault(model, calls, tolerance):
         return fault
-    options = options_like(session, model, bounds)
+    options = options_like(session, model, bounds, recipe)
     narrow = options | {"bounds": _narrowed(options["bounds"], model, calls)}
     if narrow != options:
         with suppress(PtecError):  # Another method may need larger sizes.
@@ -180,8 +188,8 @@ def explain(session: Session, model: Model, calls: Sequence[Call], bounds: Bound
         return f"The node at fault was not found: {error}"
     weights = external.read(session.weights) if session.weights else {}
     if faults := [finding for finding in verify(session.executable, weights=weights) if finding.kind == "cache"]:
-        return f"A fresh compile of the source agrees with eager, and {session.path} has a fault. In {faults[0]}"
+        return f"A fresh compile of the source agrees with eager, and {session.name} has a fault. In {faults[0]}"
     return (
-        f"A fresh compile of the source agrees with eager, so {session.path} was made from another model or with "
+        f"A fresh compile of the source agrees with eager, so {session.name} was made from another model or with "
         "other options. Repeat any --quantize and --bound, and seed the source's weights if they are random."
     )

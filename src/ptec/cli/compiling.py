@@ -53,21 +53,20 @@ def compile(
         from ptec.api import compiler
         from ptec.cli import sources
 
-        loaded = sources.load(source, quantize, max_length, trust_remote_code)
+        model = sources.load(source, max_length, trust_remote_code)
         show("Importing the graph")
         program = compiler.compile(
-            loaded.model.programs,
-            constant_methods=loaded.model.constants,
+            model,
             _listeners=[lambda done, function: show(f"Compiling {function.name}, after: {done}")],
             **settings,
         )
         show(f"Writing {output}")
-        with files.together(), loaded.saving_tokenizer(output) as tokenizer:
+        with files.together():
             if page:
                 _write_text(page, report.html(program._executable, program._notes, name=output.name))
             if write_operators:
                 _write_text(write_operators, selective.operator_list(program.operators) + "\n")
-            program.save(output, weights=weights)
+            tokenizer = program._save(output, weights)
     written = ", ".join(str(path) for path in (*outputs.values(), tokenizer) if path)
     say(f"{program}\nWrote {written} in {time.monotonic() - started:.1f} s")
 

@@ -10,8 +10,6 @@ from ptec import files, report
 from ptec.cli import options
 from ptec.cli.terminal import say
 from ptec.pte import external, reader
-from ptec.pte.delegates import Interfaces
-from ptec.pte.model import Executable
 from ptec.pte.text import count_text, printable
 from ptec.target import RELEASES, Target, find, selective
 
@@ -33,17 +31,6 @@ def inspect(
         say(f"Wrote {html}" if html else report.text(executable, name=str(file)))
 
 
-def _weights_to_verify(executable: Executable, file: Path, given: Path | None) -> dict[str, external.Entry]:
-    from ptec.runtime.weights import weights_file
-
-    if given is None and not file.with_suffix(".ptd").exists():
-        if external.keys(executable, Interfaces()):
-            say("Not checked: the weights in its .ptd file. Name that file with --weights.")
-        return {}
-    path = weights_file(executable, file, given)
-    return external.read(path) if path else {}
-
-
 def verify(
     file: options.File,
     runtime: options.Release = RELEASES[0],
@@ -53,13 +40,14 @@ def verify(
     """Look for faults in a file and its weights, without running it."""
     from ptec.analysis.verify import verify as find_faults
     from ptec.analysis.verify import verify_weights
+    from ptec.runtime.weights import weights_to_verify
 
     target = Target(runtime, selective.read_operators(operators) if operators else None)
     if files.describe(file) == files.PTD:
         findings, own = verify_weights(external.read(file)), []
     else:
         executable = reader.read(file)
-        findings = find_faults(executable, target, _weights_to_verify(executable, file, weights))
+        findings = find_faults(executable, target, weights_to_verify(executable, file, weights, say))
         own = [name for name in executable.operators if find(name) is None]
     for finding in findings:
         say(printable(str(finding)))

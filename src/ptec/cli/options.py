@@ -9,8 +9,10 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from ptec.errors import PtecError
+from ptec.recipes import RECIPES
 
 _UNITS = {"": 1, "b": 1, "kb": 1000, "mb": 1000**2, "gb": 1000**3, "kib": 1024, "mib": 1024**2, "gib": 1024**3}
+_RecipeName: Any = Literal[tuple(RECIPES)]
 
 SOURCE_HELP = "model.pt2, file.py:function or hf:NAME."
 
@@ -20,7 +22,7 @@ Bound = Annotated[
     list[str] | None,
     Option("--bound", metavar="INPUT:AXIS=[MIN..]MAX", help="Bound a dynamic size, as in x:1=128. Can be repeated."),
 ]
-Quantize = Annotated[Literal["int8", "8da4w"] | None, Option(help="Quantize the weights, with no calibration.")]
+Quantize = Annotated[_RecipeName | None, Option(help="Quantize the weights, with no calibration.")]
 MaxLength = Annotated[int | None, Option(metavar="N", min=1, help="For hf: sources, the most tokens.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="For hf: sources, run the repository's own code.")]
 Release = Annotated[str, Option("--runtime", metavar="RELEASE", help="The oldest ExecuTorch that must run the file.")]

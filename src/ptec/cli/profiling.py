@@ -47,8 +47,8 @@ def recompiled_origins(session: Session, method: Method, source: str) -> dict[in
     from ptec.checking.locating import options_like
     from ptec.cli import sources
 
-    model = sources.load(source).model
-    program = compile(model.programs, **options_like(session, model, {}))
+    model = sources.load(source)
+    program = compile(model.methods, **options_like(session, model, {}))
     for fresh in program._executable.methods:
         if fresh.name == method.name and program._notes:
             return origins_in(method, fresh, program._notes[fresh.name].origins)

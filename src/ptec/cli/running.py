@@ -76,9 +76,9 @@ def _refuse(flags: dict[str, Any], reason: str) -> None:
 
 
 def _stream(file: Path, prompt: str, **settings: Any) -> None:
-    from ptec import hf
+    from ptec.hf.generation import generate
 
-    for piece in hf.generate(file, prompt, **settings):
+    for piece in generate(file, prompt, **settings):
         say(piece, end="")
     say()
 

@@ -6,8 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -16,24 +15,12 @@ from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
-from ptec import files, frontend
-from ptec.checking.model import Model
+from ptec import files
+from ptec.api.model import FORMS, Model
 from ptec.cli.options import SOURCE_HELP, python_source
 from ptec.errors import BadFileError, PtecError
 from ptec.frontend.origins import is_users
-
-_RETURNS = "(module, args), (module, args, dynamic_shapes), an ExportedProgram, or a dictionary of these by method name"
-
-
-@dataclass
-class Loaded:
-    model: Model
-    hub: Any = None
-
-    def saving_tokenizer(self, output: Path) -> AbstractContextManager[Path | None]:
-        return self.hub.saving_tokenizer(output) if self.hub else nullcontext()
 
 
 @contextmanager
@@ -80,60 +67,36 @@ def _built(path: Path, name: str) -> Any:
         return found()
 
 
-def _holds_tensors(tree: Any) -> bool:
-    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(tree))
-
-
-def _exported(module: torch.nn.Module, args: Any, *rest: Any) -> ExportedProgram:
-    """`rest` is (), (dynamic_shapes,), (kwargs,) or (kwargs, dynamic_shapes)."""
-    if len(rest) < 2:
-        rest = (*rest, None) if _holds_tensors(rest) else (None, rest[0] if rest else None)
-    kwargs, dynamic_shapes = rest
-    if isinstance(args, Mapping) and not kwargs:
-        args, kwargs = (), dict(args)
-    args = (args,) if isinstance(args, torch.Tensor) else args
-    return frontend.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-
-
-def _add(model: Model, name: str, entry: Any) -> bool:
-    """Whether `entry` is a method."""
+def _is_method(entry: Any) -> bool:
     match entry:
-        case ExportedProgram():
-            model.programs[name] = entry
-        case os.PathLike() | str() if files.suffix(entry) == ".pt2":
-            model.programs[name] = frontend.load_exported(entry)
-        case [torch.nn.Module() as module, args, *rest] if len(rest) <= 2:
-            model.programs[name], model.modules[name] = _exported(module, args, *rest), module
-        case _:
-            return False
-    return True
+        case ExportedProgram() | [torch.nn.Module(), _, *_]:
+            return True
+        case os.PathLike() | str():
+            return files.suffix(entry) == ".pt2"
+    return False
 
 
 def _from_python(path: Path, function: str) -> Model:
-    built, model = _built(path, function), Model({})
-    for name, entry in (built if isinstance(built, Mapping) else {"forward": built}).items():
-        if isinstance(name, str) and _add(model, name, entry):
-            continue
-        if isinstance(entry, torch.nn.Module):
-            raise PtecError(f"{path}:{function} gives a module without example inputs. Return {_RETURNS}.")
-        model.constants[name] = entry
-    if not model.programs or not all(isinstance(name, str) for name in model.constants):
+    built = _built(path, function)
+    entries = built if isinstance(built, Mapping) else {"forward": built}
+    if any(isinstance(entry, torch.nn.Module) for entry in entries.values()):
+        raise PtecError(f"{path}:{function} gives a module without example inputs. Return {FORMS}.")
+    methods = {name: entry for name, entry in entries.items() if _is_method(entry)}
+    if not methods or not all(isinstance(name, str) for name in entries):
         kind = "None" if built is None else f"a {type(built).__name__} that is not a model"
-        raise PtecError(f"{path}:{function} gives {kind}. Return {_RETURNS}.")
-    return model
+        raise PtecError(f"{path}:{function} gives {kind}. Return {FORMS}.")
+    return Model(methods, {name: entry for name, entry in entries.items() if name not in methods})
 
 
-def load(source: str, quantize: str | None = None, max_length: int | None = None, trust: bool = False) -> Loaded:
+def load(source: str, max_length: int | None = None, trust: bool = False) -> Model:
     if source.startswith("hf:"):
         from ptec import hf
 
-        hub = hf.load(source.removeprefix("hf:"), max_length=max_length, quantize=quantize, trust_remote_code=trust)
-        model = Model(hub.methods, {}, hub.constant_methods, quantize, hub.tolerance, hub.trials)
-        return Loaded(model, hub)
+        return hf.load(source.removeprefix("hf:"), max_length=max_length, trust_remote_code=trust)
     if max_length is not None or trust:
         raise PtecError("--max-length and --trust-remote-code are for hf: sources. Bound other sizes with --bound.")
     if script := python_source(source):
-        return Loaded(replace(_from_python(*script), quantize=quantize))
+        return _from_python(*script)
     if (kind := files.describe(source)) != files.PT2:
         raise BadFileError(f"Cannot read {source} as a model: it is {kind}. Give {SOURCE_HELP}")
-    return Loaded(Model({"forward": frontend.load_exported(source)}, quantize=quantize))
+    return Model(source)

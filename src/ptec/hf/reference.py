@@ -1,13 +1,15 @@
 """The eager model that a quantized file is compared with: torchao's, configured as the compiler quantizes."""
 
 import copy
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from ptec.hf import hub
-from ptec.quantization.weights import GROUP, NARROWEST_TABLE
+from ptec.recipes import NARROWEST_TABLE, Recipe
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def _use_linear_layers(model: nn.Module) -> None:
@@ -20,19 +22,20 @@ def _use_linear_layers(model: nn.Module) -> None:
             model.set_submodule(name, linear)
 
 
-def _config(layer: nn.Linear | nn.Embedding, recipe: str) -> Any:
+def _config(layer: nn.Linear | nn.Embedding, recipe: Recipe) -> Any:
     torchao = hub.require("torchao.quantization")
-    if recipe == "8da4w" and layer.weight.shape[1] % GROUP == 0:
-        codes, granularity, scales = torch.int4, torchao.PerGroup(GROUP), torch.bfloat16  # type: ignore[attr-defined]
-    else:
-        codes, granularity, scales = torch.int8, torchao.PerAxis(0), None
+    bits, group = recipe.format_for(layer.weight.shape[1])
+    codes = getattr(torch, f"int{bits}")
+    granularity, scales = (torchao.PerGroup(group), torch.bfloat16) if group else (torchao.PerAxis(0), None)
     if isinstance(layer, nn.Embedding):
         return torchao.IntxWeightOnlyConfig(codes, granularity, scale_dtype=scales)
     return torchao.Int8DynamicActivationIntxWeightConfig(codes, granularity, weight_scale_dtype=scales)
 
 
-def quantized(model: nn.Module, recipe: str) -> nn.Module:
-    """A copy. It starts with the same tensors, since quantizing replaces them and changes none."""
+def quantized(model: _Module, recipe: Recipe | None) -> _Module:
+    """With a recipe, a copy. It starts with the same tensors, since quantizing replaces them and changes none."""
+    if recipe is None:
+        return model
     model = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
     _use_linear_layers(model)
     for layer in list(model.modules()):

@@ -2,14 +2,18 @@
 
 import hashlib
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ptec import files
-from ptec.errors import BadFileError
+from ptec.api.model import Model
+from ptec.errors import BadFileError, PtecWarning
 from ptec.files import StrPath
-from ptec.hf import metadata
+from ptec.hf import metadata, runner_tokenizer
 
 
 def path_beside(program: StrPath) -> Path:
@@ -33,7 +37,7 @@ def _is_replaceable(path: Path, contents: bytes, program: StrPath) -> bool:
 
 
 @contextmanager
-def saving(tokenizer_json: str, program: StrPath) -> Iterator[Path | None]:
+def _saving(tokenizer_json: str, program: StrPath) -> Iterator[Path | None]:
     if not os.path.isdir(os.path.dirname(program) or ".") or (os.path.exists(program) and not os.path.isfile(program)):
         yield None  # A device or pipe has no place beside it. Saving the program reports any other such path.
         return
@@ -44,3 +48,34 @@ def saving(tokenizer_json: str, program: StrPath) -> Iterator[Path | None]:
         file.write(contents)
         file.flush()  # A full disk must show before the program is replaced.
         yield path
+
+
+def _for_runner(name: str, backend: Any, has_runner: bool) -> runner_tokenizer.Restated | None:
+    """None if transformers' own form is the one to save. Warns unless the C++ tokenizer will give the same ids."""
+    subject = f"ExecuTorch's C++ tokenizer, which TextLLMRunner uses, cannot match that of {name}"
+    advice = "The tokenizer is saved as transformers has it: read it with Hugging Face's tokenizers library."
+    try:
+        restated = runner_tokenizer.restate(backend)
+    except runner_tokenizer.NoEquivalentError as error:
+        warnings.warn(f"{subject}: it lacks {error}. {advice}", PtecWarning, stacklevel=2)
+        return None
+    if not restated.differences:
+        return restated
+    difference = f"{subject} on {'; or on '.join(restated.differences)}."
+    if not has_runner:  # No runner takes an encoder, so nothing is worth an inexact file.
+        warnings.warn(f"{difference} {advice}", PtecWarning, stacklevel=2)
+        return None
+    warnings.warn(f"{difference} Other text gets the same ids.", PtecWarning, stacklevel=2)
+    return restated
+
+
+def attach(model: Model, name: str, loaded: Any, *, has_runner: bool) -> None:
+    """Has transformers' tokenizer, if there is one, saved beside each program that is compiled from `model`."""
+    if loaded is None:
+        return
+    restated = _for_runner(name, loaded.backend_tokenizer, has_runner)
+    text = restated.text if restated else loaded.backend_tokenizer.to_str()
+    model._companion = partial(_saving, text)
+    model.constants[metadata.TOKENIZER_DIGEST] = digest(text.encode())
+    if restated:
+        model.constants[metadata.TOKENIZER_ORIGINAL] = restated.replaced

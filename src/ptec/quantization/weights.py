@@ -15,11 +15,9 @@ from ptec.ops.quantized import DECODE, ROUND, Scheme
 from ptec.passes import layout
 from ptec.passes.cleanup import merge_duplicates, remove_dead
 from ptec.passes.rewrite import Rules, rewrite
+from ptec.recipes import NARROWEST_TABLE, Recipe
 from ptec.target import Target
 
-RECIPES = ("int8", "8da4w")
-GROUP = 32
-NARROWEST_TABLE = 32  # A narrower one holds biases, such as those of relative positions, and no embeddings.
 _CHUNK_ELEMENTS = 1 << 20
 _LEAST_SCALE = torch.finfo(torch.float32).smallest_normal
 _ACTIVATIONS = Scheme(-128, 127, _LEAST_SCALE, symmetric=False)
@@ -74,16 +72,17 @@ def _chunks(matrix: torch.Tensor, group: int) -> Iterator[tuple[slice, torch.Ten
         yield rows, matrix[rows].float().reshape(-1, matrix.shape[1] // group, group)
 
 
-def _quantized(b: Builder, weight: Value, recipe: str) -> Value | None:
+def _quantized(b: Builder, weight: Value, recipe: Recipe) -> Value | None:
     """Symmetric, with the arithmetic of torchao. None if the weight is not finite."""
     width = weight.type.bounds[1]
-    bits, group = (4, GROUP) if recipe == "8da4w" and width % GROUP == 0 else (8, width)
+    bits, group_size = recipe.format_for(width)
+    group = group_size or width
     half = 1 << (bits - 1)
     peaks = torch.cat([groups.abs().amax(2) for _, groups in _chunks(weight.weight.tensor(), group)])
     if not peaks.isfinite().all():
         return None
     # XNNPACK holds the scales of groups in bfloat16, so the codes are chosen for those.
-    scales = (peaks / (half - 0.5)).clamp(min=_LEAST_SCALE).to(torch.bfloat16 if bits == 4 else torch.float32)
+    scales = (peaks / (half - 0.5)).clamp(min=_LEAST_SCALE).to(torch.bfloat16 if group_size else torch.float32)
 
     def encode(matrix: torch.Tensor) -> torch.Tensor:
         codes = torch.empty(matrix.shape, dtype=torch.int8)
@@ -107,7 +106,7 @@ def _learned_matrix(node: Node) -> Value | None:
     return matrix if is_learned and matrix.shape[0] != 0 and matrix.type.bounds[1] >= least else None
 
 
-def quantize(function: Function, target: Target, recipe: str) -> None:
+def quantize(function: Function, target: Target, recipe: Recipe) -> None:
     """Quantizes the linear layers, those of recurrent cells among them, and the embedding tables."""
     b = Builder(function, target)
     done: dict[Weight, Value | None] = {}
@@ -130,8 +129,8 @@ def quantize(function: Function, target: Target, recipe: str) -> None:
             node.erase()
     if function.body.parameters and not any(done.values()):
         warnings.warn(
-            f'quantize="{recipe}" changed nothing in {function.name}: it has no linear, recurrent or embedding layer '
-            "with float parameters. Convolutions need calibration: quantize them with torchao's PT2E flow.",
+            f'quantize="{recipe.name}" changed nothing in {function.name}: it has no linear, recurrent or embedding '
+            "layer with float parameters. Convolutions need calibration: quantize them with torchao's PT2E flow.",
             PtecWarning,
             stacklevel=2,
         )

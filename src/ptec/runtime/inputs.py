@@ -1,9 +1,11 @@
 """Making a method's inputs, and checking given ones: the runtime says little, and misreads a wrong layout."""
 
 from collections.abc import Sequence
+from itertools import permutations
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from ptec.errors import PtecError
 from ptec.pte.model import Method, Tensor
@@ -48,16 +50,61 @@ def require_fit(method: Method, position: int, declared: Tensor, shape: Sequence
 def _conformed(method: Method, position: int, given: Any) -> Any:
     declared = method.values[method.inputs[position]]
     if not isinstance(declared, Tensor):
-        if isinstance(given, torch.Tensor) or given != declared:
+        if not isinstance(given, type(declared)) or given != declared:
             raise PtecError(f"Input {position} of {method.name} is {type_text(given)}, but must be {declared!r}.")
         return given
     if not isinstance(given, torch.Tensor) or given.dtype != getattr(torch, declared.dtype.name):
         raise PtecError(f"Input {position} of {method.name} is {type_text(given)}, but must be {declared}.")
+    if not _is_dense(given):
+        raise PtecError(f"Input {position} of {method.name} must be a dense tensor on the CPU.")
     require_fit(method, position, declared, given.shape)
+    if (
+        not given.numel()
+    ):  # It passes for contiguous with any strides, and the runtime aborts on all but the usual ones.
+        return _laid_out(given, range(given.ndim))
     order = declared.dim_order or tuple(range(given.ndim))
-    if type(given) is torch.Tensor and given.permute(order).is_contiguous():
-        return given
-    return torch.empty_permuted(given.shape, order, dtype=given.dtype).copy_(given.detach())
+    holds_its_values = type(given) is torch.Tensor and not given.is_conj() and not given.is_neg()
+    return given if holds_its_values and given.permute(order).is_contiguous() else _laid_out(given, order)
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.layout is torch.strided and not value.is_nested
+
+
+def _laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    return torch.empty_permuted(tensor.shape, tuple(order), dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Unlike `equal`, this takes a NaN for itself, and tells the two zeros apart."""
+    ours, theirs = (_laid_out(x, range(x.ndim)).view(-1).view(torch.uint8) for x in (first, second))
+    return ours.equal(theirs)
+
+
+def _addresses(tensor: torch.Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
+def overlapping(inputs: Sequence[Any]) -> set[int]:
+    """The positions of the tensors that may share memory with another."""
+    spans = {position: _addresses(x) for position, x in enumerate(inputs) if _is_dense(x) and x.numel()}
+    return {position for a, b in permutations(spans, 2) if spans[a].start in spans[b] for position in (a, b)}
+
+
+def flattened(method: Method, arguments: Sequence[Any]) -> list[Any]:
+    """A dictionary is read by its keys, since their order may not be the example's."""
+    if all(map(pytree.tree_is_leaf, arguments)):
+        return list(arguments)
+    try:
+        positional, named = pytree.treespec_loads(method.input_tree).children()
+        pairs = zip([*positional.children(), *named.children()], arguments, strict=True)
+        return [leaf for spec, argument in pairs for leaf in spec.flatten_up_to(argument)]
+    except (ValueError, LookupError, TypeError, NotImplementedError) as error:
+        raise PtecError(
+            f"The inputs are not nested as the file says those of {method.name} are. Nest them as the example's were, "
+            f"or pass its {count_text(len(method.inputs), 'input')} one by one."
+        ) from error
 
 
 def conform(method: Method, inputs: Sequence[Any]) -> list[Any]:

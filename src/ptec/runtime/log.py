@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from functools import cache
@@ -17,6 +18,7 @@ _GUARD = re.compile(r"\[ptec\] (.*)")
 _ENTRY = re.compile(r"^(?:[EF] [\d:.]+ executorch:|\[)([\w.]+):\d+\] (.*)", re.MULTILINE)
 _CONDITION = re.compile(r"^Check failed \(.*?\): (?=\S)")  # In C++, when words follow.
 _CHATTER = re.compile(r"cpuinfo|threadpool", re.IGNORECASE)
+_LOCK = threading.RLock()  # Threads share stderr and the log, and a loaded method takes one call at a time.
 
 
 class RunError(PtecError):
@@ -60,15 +62,17 @@ def _diverted(log: TextIO) -> Iterator[None]:
 @contextmanager
 def quietly(failure: str) -> Iterator[None]:
     """Silences the runtime, and turns its errors into one line that starts with `failure`."""
-    log = _log()
-    try:
-        with _diverted(log):
-            yield
-    except (RuntimeError, IndexError, ValueError, TypeError) as error:  # What pybind11 makes of C++ exceptions.
-        log.seek(0)
-        text = f"{log.read()}\n{error}"
-        kind = GuardError if _GUARD.search(text) else RunError
-        raise kind(f"{failure}: {cause(text) or str(error).partition(chr(10))[0].rstrip('.')}.") from error
-    finally:
-        log.seek(0)
-        log.truncate()
+    with _LOCK:
+        log = _log()
+        try:
+            with _diverted(log):
+                yield
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:  # What pybind11 makes of C++ exceptions.
+            log.seek(0)
+            text = f"{log.read()}\n{error}"
+            kind = GuardError if _GUARD.search(text) else RunError
+            reason = cause(text) or str(error).partition("\n")[0].rstrip(".")
+            raise kind(f"{failure}: {reason}.") from error
+        finally:
+            log.seek(0)
+            log.truncate()

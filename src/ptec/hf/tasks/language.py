@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.export import Dim
 
 from ptec import frontend
-from ptec.hf import hub, metadata
-from ptec.hf.cache import Cache, Step, cached_attention
-from ptec.hf.source import Source, Trial
-from ptec.hf.tasks import refusal
+from ptec.api.model import Model, Trial
+from ptec.hf import hub, metadata, reference, tokenizer
+from ptec.hf.state.attention import Cache, Step, cached_attention
+from ptec.hf.tasks.task import Task, length_of, refusal
 
 CHUNK_LENGTH = 128  # A longer chunk of the prompt is no faster, and needs more memory.
+_DEFAULT_LENGTH = 2048
 _PROOF_CHUNKS = (3, 1, 2)
 
 
@@ -52,7 +53,8 @@ class _Decoder(torch.nn.Module):
         tokens = torch.randint(vocabulary, (1, ends[-1]), generator=torch.Generator().manual_seed(0))
         logits = self.model(input_ids=tokens, use_cache=False, return_dict=True).logits
         for start, end in itertools.pairwise([0, *ends]):
-            yield (tokens[:, start:end].clone(), torch.tensor([start])), [self._padded(logits[:, end - 1].clone())]
+            inputs = tokens[:, start:end].clone(), torch.tensor([start])
+            yield Trial("forward", inputs, [self._padded(logits[:, end - 1].clone())])
 
 
 def _prove_cache(name: str, decoder: _Decoder) -> None:
@@ -60,7 +62,7 @@ def _prove_cache(name: str, decoder: _Decoder) -> None:
     trials = list(decoder.trials(*_PROOF_CHUNKS))
     try:
         with cached_attention(decoder.model):
-            pairs = [(decoder(*call), want) for call, [want] in trials]
+            pairs = [(decoder(*call), want) for _, call, [want] in trials]
     except Exception as error:  # The model's own code may do anything with the mask.
         raise refusal(name, f"does not work with a cache of keys and values ({hub.first_line(error)})") from error
     decoder.cache.clear(sum(_PROOF_CHUNKS))
@@ -103,17 +105,32 @@ def _constant_methods(decoder: _Decoder, tokenizer: Any) -> dict[str, Any]:
     return methods
 
 
-def language_model(name: str, model: Any, max_length: int, tokenizer: Any) -> Source:
-    _fix_frequencies(model)
-    decoder = _Decoder(model, max_length, 0 if tokenizer is None else len(tokenizer)).eval()
-    _prove_cache(name, decoder)
+def _auto_class(config: Any, architecture: str) -> str | None:
+    if getattr(config, "is_encoder_decoder", False):
+        return None
+    # This may have another ending, if it can also see images. We then take the text.
+    usual = hub.require("transformers.models.auto.modeling_auto").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(
+        config.model_type
+    )
+    is_causal = architecture == usual or architecture.endswith(("ForCausalLM", "LMHeadModel"))
+    return "AutoModelForCausalLM" if is_causal else None
+
+
+def _build(checkpoint: hub.Checkpoint, auto_class: str, max_length: int | None) -> Model:
+    original = checkpoint.model(auto_class)
+    length = length_of(checkpoint.name, original, max_length, _DEFAULT_LENGTH)
+    loaded = checkpoint.tokenizer()
+    _fix_frequencies(original)
+    decoder = _Decoder(original, length, 0 if loaded is None else len(loaded)).eval()
+    _prove_cache(checkpoint.name, decoder)
     chunk = decoder.cache.chunk_length
     example = torch.zeros(1, min(chunk, 5), dtype=torch.long), torch.tensor([0])
-    with cached_attention(model):
+    with cached_attention(original):
         program = frontend.export(decoder, example, dynamic_shapes=({1: Dim("tokens", min=1, max=chunk)}, None))
-    return Source(
-        {"forward": program},
-        decoder,
-        lambda eager: eager.trials(1, 1, chunk, 1, 37, 1),
-        _constant_methods(decoder, tokenizer),
-    )
+    model = Model(program, _constant_methods(decoder, loaded))
+    model._trials = lambda recipe: reference.quantized(decoder, recipe).trials(1, 1, chunk, 1, 37, 1)
+    tokenizer.attach(model, checkpoint.name, loaded, has_runner=True)
+    return model
+
+
+TASK = Task("language", _auto_class, _build, "ForCausalLM")

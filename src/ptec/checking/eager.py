@@ -1,7 +1,6 @@
-"""The model that a file should match, and running it in eager mode without changing it."""
+"""Running a model in eager mode without changing it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from ptec.api.model import Model
 from ptec.frontend.importer.state.shared import SharedState
 
 State = dict[str, Any]
@@ -23,18 +23,6 @@ class Call(NamedTuple):
 class Result(NamedTuple):
     outputs: list[Any]
     inputs: list[Any]  # As the call left them.
-
-
-@dataclass
-class Model:
-    programs: dict[str, ExportedProgram]
-    # What the programs were exported from, where that is known. It is the better reference: export can be wrong.
-    modules: dict[str, torch.nn.Module] = field(default_factory=dict)
-    constants: dict[str, Any] = field(default_factory=dict)
-    quantize: str | None = None  # What the compiler is asked to do.
-    tolerance: float | None = None  # For `trials`, if they come from a quantized model.
-    # Inputs of `forward` with their outputs, for a model that knows its valid inputs. They are run in order.
-    trials: Callable[[], Iterable[tuple[Sequence[Any], list[Any]]]] | None = None
 
 
 def cloned(values: Iterable[Any]) -> list[Any]:
@@ -91,18 +79,18 @@ class Eager:
 
     def __init__(self, model: Model, *, shares_state: bool = True) -> None:
         self.model = model
-        self._sharing = SharedState(model.programs)
+        self._sharing = SharedState(model.methods)
         shared: State = {}
-        self._states = {name: shared if shares_state else {} for name in model.programs}
+        self._states = {name: shared if shares_state else {} for name in model.methods}
 
     def call(self, call: Call, *, must_say_something: bool = False) -> Result:
         """Raises whatever the model does, and then leaves the state as it was."""
-        program, kept = self.model.programs[call.method], self._states[call.method]
+        program, kept = self.model.methods[call.method], self._states[call.method]
         initial = _changeable(program)
         common = partial(self._sharing.name_of, call.method)
         current = {name: kept.get(common(name), tensor) for name, tensor in initial.items()}
         state, inputs = dict(zip(current, cloned(current.values()), strict=True)), cloned(call.inputs)
-        module = self.model.modules.get(call.method)
+        module = self.model._modules.get(call.method)
         run = _run_graph if module is None else partial(_run_module, module)
         with torch.no_grad():
             outputs = run(program, state, inputs)

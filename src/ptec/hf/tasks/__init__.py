@@ -1,0 +1,22 @@
+"""The tasks, and telling from a configuration which of them a model is for."""
+
+from typing import Any
+
+from ptec.hf.tasks import image, language, text
+from ptec.hf.tasks.task import Task, refusal
+
+# The first that knows the architecture takes it. The name of a bare encoder says the least, so text comes last.
+TASKS = {task.name: task for task in (language.TASK, image.TASK, text.TASK)}
+
+
+def identify(name: str, config: Any, asked: Task | None) -> tuple[Task, str]:
+    """The task, and the class of transformers that loads the model for it."""
+    architecture = next(iter(config.architectures or ()), "")
+    if asked:
+        attempts = [(asked, architecture), (asked, asked.plain_architecture)]
+    else:
+        attempts = [(task, architecture) for task in TASKS.values()]
+    for task, taken_as in attempts:
+        if auto_class := task.auto_class(config, taken_as):
+            return task, auto_class
+    raise refusal(name, f"is a {architecture}" if architecture else "names no architecture in its config.json")
