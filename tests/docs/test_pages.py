@@ -21,9 +21,12 @@ from unittest import mock
 import pytest
 import typer
 
+import ptec as package
 from ptec import compile as ptec_compile
+from ptec.backends.table import BACKENDS
 from ptec.cli.commands import application
 from ptec.frontend.importer.registry import RULES
+from ptec.hf.tasks import TASKS
 from tests.cli.support import ptec  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
@@ -48,14 +51,14 @@ def examples(page):
 
 
 @pytest.fixture
-def own_rules():
-    """An example may register a lowering rule, which other tests must not see."""
+def own_tables():
+    """An example may add a lowering rule, a task or a backend, which other tests must not see."""
     importlib.import_module("ptec.frontend.rules")
-    with mock.patch.dict(RULES):
+    with mock.patch.dict(RULES), mock.patch.dict(TASKS), mock.patch.dict(BACKENDS):
         yield
 
 
-@pytest.mark.usefixtures("own_rules")
+@pytest.mark.usefixtures("own_tables")
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
 def test_examples_run(page, ptec, monkeypatch):  # noqa: F811
     module = ModuleType(f"example_{page.stem.replace('-', '_')}")
@@ -98,6 +101,12 @@ def test_the_reference_has_every_option():
     parameters = inspect.signature(ptec_compile).parameters.values()
     options = {f"`{p.name}`" for p in parameters if p.kind is p.KEYWORD_ONLY and not p.name.startswith("_")}
     assert {name for name in options.union(*flags().values()) if name not in text_of("reference.md")} == set()
+
+
+def test_the_reference_has_every_public_name():
+    names = [f"`ptec.{name}" for name in package.__all__] + [f"`ptec.hf.{name}" for name in package.hf.__all__]
+    names += [f"| `{name}" for name in vars(package.Program) if not name.startswith("_")]
+    assert [name for name in names if name not in text_of("reference.md")] == []
 
 
 def test_commands_in_the_manual_use_real_flags():
