@@ -147,7 +147,7 @@ def test_every_unsupported_operator_is_listed_with_its_place():
             return torch.linalg.svdvals(x + self.inner(x))
 
     with pytest.raises(
-        ptec.PtecError, match=r"(?s)eigvalsh.*in inner at test_compile.py:\d+.*svdvals.*test_api.py:\d+"
+        ptec.PtecError, match=r"(?s)eigvalsh.*in inner at test_compile.py:\d+.*svdvals.*test_compile.py:\d+"
     ):
         ptec.compile(Outer(), (torch.randn(3, 3),))
 
