@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, process
 from tokenizers import pre_tokenizers as pre
 
 from ptec.hf import runner_tokenizer
+from ptec.hf.generation import _pieces
 
 WORDS = ["the", "fox", "then", "a", "café", "Über", "中文", "🙂", "it's", "12", "34567", "$", "...", ",", "-", "(x)"]
 GAPS = [" ", " ", " ", "", "  ", "     ", "\n", "\n\n", "\t", " \n", "\u00a0", "<s>", "</s>", "[INST]"]
@@ -153,3 +154,9 @@ def test_what_still_differs_is_named_and_can_be_restored(make, text, difference,
 def test_what_cpp_lacks_is_named(make, part):
     with pytest.raises(runner_tokenizer.NoEquivalentError, match=part):
         runner_tokenizer.restate(make())
+
+
+def test_text_goes_on_after_a_stray_byte():
+    codec = KINDS["Llama 2"]()
+    tokens = [codec.token_to_id(text) for text in ("<0x0A>", "<0xE2>", "a", "a")]
+    assert "".join(_pieces(codec, codec.encode("the").ids, tokens)) == "\n\ufffdaa"

@@ -238,3 +238,8 @@ def test_an_infinity_is_resized_as_in_eager():
 
 def test_an_input_that_is_tested_keeps_its_nan_on_every_path():
     check(lambda x: (x.isfinite().all(), x.maximum(x.flip(0)), x.exp()), torch.tensor([1.0, math.nan, 2.0]))
+
+
+def test_an_infinity_passes_a_fixed_filter():
+    taps = torch.tensor([[[0.3, -0.6, 0.3]]])
+    check(lambda x: torch.conv1d(x.log(), taps).minimum(torch.ones(1)), torch.tensor([[[1.0, 0.0, 0.0, 2.0, 3.0]]]))

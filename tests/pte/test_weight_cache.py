@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from ptec import load, report
+from ptec import compile, load, report
 from ptec.analysis.verify import verify
 from ptec.backends.xnnpack import blob, schema
 from ptec.flatbuffer import parse
@@ -177,3 +177,26 @@ def test_half_weights_load_on_a_core_without_float16(dtype, loader):
         model, x = model.to(dtype), x.to(dtype) if x.is_floating_point() else x
         loaded = arm.OnArm(compiled(exported(model, [x])).to_bytes(), "cortex-a53", loader)
         assert_same(loaded.run("forward", [x]), [model(x)], 4 * torch.finfo(dtype).eps)
+
+
+def tied_but_for_the_bias():
+    torch.manual_seed(0)
+    model = Both(nn.Linear(64, 64), nn.Linear(64, 64)).requires_grad_(False)
+    model.second.weight = model.first.weight
+    model.second.bias += 1
+    return model, torch.randn(3, 64)
+
+
+def test_quantized_layers_with_one_weight_keep_their_biases():
+    model, x = tied_but_for_the_bias()
+    assert_same(Loaded(compiled(exported(model, [x]), quantize="int8"))(x), model(x), 0.02)
+    apart = [Loaded(compiled(exported(layer, [x]), quantize="int8")) for layer in (model.first, model.second)]
+    assert_same([method(x)[0] for method in apart], model(x), 0.02)
+
+
+def test_verify_finds_a_quantized_weight_with_two_biases(monkeypatch):
+    name = blob.Blob._name
+    monkeypatch.setattr(blob.Blob, "_name", lambda self, weight, use: name(self, weight, use[:7]))
+    model, x = tied_but_for_the_bias()
+    [finding] = compile(model.eval(), (x,), quantize="int8").verify()
+    assert "with another bias" in str(finding)

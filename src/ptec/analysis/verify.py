@@ -69,12 +69,16 @@ def verify_weights(weights: Mapping[str, external.Entry]) -> list[Finding]:
 
 
 def _cache_faults(
-    method: Method, addresses: Mapping[str, object], interfaces: Interfaces, budget: Budget
+    method: Method,
+    addresses: Mapping[str, object],
+    biases: dict[str, str | None],
+    interfaces: Interfaces,
+    budget: Budget,
 ) -> Iterator[Fault]:
     for index, delegate in enumerate(method.delegates):
         if interface := interfaces.of(delegate):
             budget.spend(len(interface.keys))
-            for message in weight_cache.faults(interface, addresses):
+            for message in weight_cache.faults(interface, addresses, biases):
                 yield Fault("cache", f"delegate {index} {message}. {_RECOMPILE}")
 
 
@@ -83,12 +87,13 @@ def _findings(executable: Executable, target: Target, addresses: Mapping[str, ob
         if count > 1:
             yield Finding(name, "method", f"{count} methods have this name, and only the first can be loaded")
     interfaces, budget = Interfaces(), Budget()
+    biases: dict[str, str | None] = {}
     for method in executable.methods:
         try:
             faults = list(islice(structure_faults(method), MAX_FINDINGS))
             for fault in faults or _Checker(method, target, interfaces, budget).faults():
                 yield Finding(method.name, *fault)
-            for fault in _cache_faults(method, addresses, interfaces, budget):
+            for fault in _cache_faults(method, addresses, biases, interfaces, budget):
                 yield Finding(method.name, *fault)
         except MalformedError as error:
             yield Finding(method.name, "limit", f"it is too large to check: {error}")

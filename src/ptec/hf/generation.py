@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -122,8 +123,18 @@ def _encode(codec: Any, prompt: str, chat: bool, model: LanguageModel) -> list[i
 
 def _pieces(codec: Any, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
     """A character may take several tokens, and a token's text may depend on those before it."""
-    stream = hub.require("tokenizers.decoders").DecodeStream(ids=prompt, skip_special_tokens=True)
-    return filter(None, (stream.step(codec, token) for token in tokens))
+    new_stream = partial(hub.require("tokenizers.decoders").DecodeStream, skip_special_tokens=True)
+    stream = new_stream(ids=prompt)
+    unshown: list[int] = []
+    for token in tokens:
+        unshown.append(token)
+        try:
+            piece = stream.step(codec, token)
+        except Exception:  # A stray byte changes the text of the bytes before it, and the library raises this type.
+            piece, stream = codec.decode(unshown), new_stream(ids=[token])
+        if piece:
+            unshown.clear()
+            yield piece
 
 
 def generate(

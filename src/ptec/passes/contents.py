@@ -273,9 +273,10 @@ class AllContents:
 
     def _result(self, node: Node) -> Contents:
         op, attrs = node.op, node.attrs
-        if op is not ops.MATMUL and self.is_learned_layer(node):
-            return _LEARNED
         operands = [self[value] for value in node.inputs]
+        if op is not ops.MATMUL and self.is_learned_layer(node):
+            is_fixed_filter = op in _LAYERS and node.inputs[1].is_constant and not node.inputs[1].weight.is_learned
+            return _unknown(operands[0]._replace(learned=True, subnormal=False)) if is_fixed_filter else _LEARNED
         if op is ops.MUL and node.inputs[0] is node.inputs[1]:
             size = _magnitude(operands[0])
             return size.within(_saturated(size.lo * size.lo), _saturated(size.hi * size.hi))

@@ -1,7 +1,8 @@
 """What a delegate's blob tells about how it is called. Only XNNPACK's can be read."""
 
 import struct
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from ptec import flatbuffer
 from ptec.flatbuffer import MalformedError, Table, Union
@@ -11,8 +12,11 @@ XNNPACK = "XnnpackBackend"
 
 _HEADER = struct.Struct("<4x4s2xII4xQ")  # Magic, the flatbuffer's start and size, and the size of the weights.
 _INPUT, _OUTPUT = 1, 2
-_FLOAT16 = 2
-_TENSOR = Table(datatype="i16", num_dims="u32", dims=None, constant_buffer_idx="u32", external_id="u32", flags="u32")
+_FLOAT16, _DYNAMIC = 2, 9
+_BY_CHANNEL = (6, 8)
+_TENSOR = Table(
+    datatype="i16", num_dims="u32", dims=None, constant_buffer_idx="u32", external_id="u32", flags="u32", id_out="u32"
+)
 _GRAPH = Table(
     version=None,
     xnodes=None,
@@ -24,6 +28,10 @@ _GRAPH = Table(
     mem_buffer_sizes=None,
     constant_data=[Table(offset=None, size=None, named_key="string")],
 )
+_LAYER = {"input": "u32", "filter": "u32", "bias": "u32"}
+_CONV = Table(**dict.fromkeys(map(str, range(15))), **_LAYER)
+_LAYERS_BY_TAG = {2: Table(**_LAYER), 7: _CONV, 39: _CONV}
+_NODES = Table(version=None, xnodes=[Table(node=Union(*(_LAYERS_BY_TAG.get(tag, Table()) for tag in range(1, 256))))])
 
 
 class Interface(NamedTuple):
@@ -34,6 +42,8 @@ class Interface(NamedTuple):
     filters: frozenset[str] = frozenset()  # The keys that are neither biases nor scales.
     has_halves: bool = False  # Whether any of its weights is float16.
     inline_bytes: int = 0  # Of weights in the blob itself.
+    # The keys of the filter and the bias of each dynamically quantized layer that has a scale for each channel.
+    dynamic_layers: frozenset[tuple[str, str | None]] = frozenset()
 
 
 class Interfaces:
@@ -83,4 +93,18 @@ class Interfaces:
             filters=frozenset(keys[index] for index in filters if index in keys),
             has_halves=any(weight["datatype"] == _FLOAT16 for weight in weights),
             inline_bytes=min(inline_bytes, blob.size - end),
+            dynamic_layers=frozenset(self._dynamic_layers(encoded, tensors, keys)),
         )
+
+    def _dynamic_layers(
+        self, encoded: Any, tensors: list[Any], keys: dict[int, str]
+    ) -> Iterator[tuple[str, str | None]]:
+        types = {tensor.get("id_out"): tensor.get("datatype") for tensor in tensors}
+        if _DYNAMIC not in types.values():
+            return
+        names = {tensor.get("id_out"): keys.get(tensor.get("constant_buffer_idx")) for tensor in tensors}
+        for entry in flatbuffer.parse(_NODES, encoded, budget=self._budget)["xnodes"] or ():
+            layer = entry["node"][1] if entry["node"] else None
+            is_dynamic = layer and types.get(layer["input"]) == _DYNAMIC and types.get(layer["filter"]) in _BY_CHANNEL
+            if layer and is_dynamic and (filter := names[layer["filter"]]):
+                yield filter, names.get(layer["bias"])

@@ -1,6 +1,7 @@
 """Storing delegates' weights so that XNNPACK's weight cache, which phones have on, gets them right.
 
 - It tells weights apart by their address. In a file that is one buffer, two names must not share their bytes.
+- It finds a dynamically quantized layer by its filter alone, although the bias is packed with that.
 - It crashes on a float16 weight if the core has no float16 arithmetic. A delegate without named data bypasses it.
 """
 
@@ -63,13 +64,22 @@ def sharers(addresses: Mapping[str, object]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def faults(interface: Interface, addresses: Mapping[str, object]) -> Iterator[str]:
-    """What the cache gets wrong in one delegate. `addresses` tells where each name's bytes are, as far as is known."""
+def faults(interface: Interface, addresses: Mapping[str, object], biases: dict[str, str | None]) -> Iterator[str]:
+    """What the cache gets wrong in one delegate.
+
+    `addresses` tells where each name's bytes are, as far as is known. `biases` gathers those of the delegates so far.
+    """
     for group in sharers({key: addresses[key] for key in interface.keys if key in addresses}):
         if interface.filters.intersection(group):  # Equal biases or scales may stand in for each other.
             yield (
                 f"has the weights {group[0]} and {group[1]} in the same bytes. Loaded from a buffer with the weight "
                 "cache on, as on phones, one layer may run on the other's weights"
+            )
+    for filter, bias in sorted(interface.dynamic_layers, key=str):
+        if biases.setdefault(filter, bias) != bias:
+            yield (
+                f"has the quantized weight {filter}, which another layer uses with another bias. With the weight cache "
+                "on, as on phones, both run on the first one's"
             )
     if interface.keys and interface.has_halves:
         yield (

@@ -82,6 +82,8 @@ class Runner:
     """As in the Python wheel, a failure is a RuntimeError that holds the runtime's log."""
 
     def __init__(self, cpu: str) -> None:
+        if cpu in ("help", "?"):  # qemu would print its list where the runner's answers go.
+            raise PtecError(f"{cpu} is not a core. Try cortex-a53, cortex-a76 or max.")
         self.cpu = cpu
         self._ids = itertools.count()
         self._dropped: list[int] = []

@@ -45,6 +45,8 @@ def _volume(b: Importer, x: Value, weight: Value, bias: Value | None, groups: in
 def convolution(b: Importer, x: Value, weight: Value, bias: Value | None, *options: Any) -> Any:
     stride, padding, dilation, transposed, extra, groups = options[:6]
     count = weight.rank - 2
+    if 0 in weight.shape and 0 in (shape := b.result_types[0].shape):
+        return b.full(shape, 0, x.dtype)
     fixed = weight.shape[2:] if padding == "same" else weight.shape[2:-2]
     if shapes.symbols_in((*map(tuple, (fixed, stride, padding, dilation, extra)), groups)):
         return NotImplemented

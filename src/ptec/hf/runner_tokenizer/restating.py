@@ -21,7 +21,7 @@ def restate(backend: Any) -> Restated:
     """`backend` is a tokenizer of the tokenizers library. Raises NoEquivalentError if C++ has nothing like it."""
     original = json.loads(backend.to_str())
     _check_model(original["model"])
-    tokenizer = dict(original)
+    tokenizer = original | {"truncation": None, "padding": None}  # transformers clears them for a plain call too.
     differences = _restate_splitting(tokenizer)
     for stage, restated in ("post_processor", stages.post_processor), ("decoder", stages.decoder):
         steps = [new for step in stages.steps_of(original, stage) for new in restated(step)]

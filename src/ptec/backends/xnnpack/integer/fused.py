@@ -75,7 +75,9 @@ def _layer(blob: Blob, node: Node[Fused]) -> nodes.Encoded:
         kind, fields, codes = nodes.convolution(conv, codes, depthwise=not attrs.dynamic)
         channel_axis, shape = 3 if kind == "DepthwiseConv2d" else 0, codes.shape
     # All of these go into the packed weights.
-    use = kind, fields, attrs.filter, attrs.dynamic, source, attrs.grid, scales.weight.data.digest
+    use: tuple[object, ...] = kind, fields, attrs.filter, attrs.dynamic, source, attrs.grid, scales.weight.data.digest
+    if attrs.dynamic:  # The weight cache then leaves the bias's name out of its key.
+        use += tuple(part.weight.data.digest for part in bias)
     quantization = Quantization(attrs.filter, scales, channel_axis, shape)
     ids = {"filter": blob.packed(codes, use, quantization), "bias": schema.NO_ID}
     if bias and source:
