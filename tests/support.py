@@ -60,6 +60,8 @@ class OnWheel:
             self._methods = {name: self._loaded.load_method(name) for name in sorted(self._loaded.method_names)}
 
     def run(self, method, inputs):
+        # The wheel aborts on an empty tensor with other strides than the usual ones, whatever the file.
+        inputs = [torch.empty(x.shape, dtype=x.dtype) if torch.is_tensor(x) and not x.numel() else x for x in inputs]
         return list(self._methods[method].execute(inputs))
 
 

@@ -178,6 +178,7 @@ def test_subnormal_numbers_that_the_graph_makes():
             p / (p + 1e-40),
             (p.relu() + 1e-38).rsqrt().log(),
             p * 1e-40 > 0,
+            logits.exp() * (1 / p),
             logits.softmax(0).log(),
             (logits.sigmoid() * 2).log(),
         )
@@ -243,3 +244,59 @@ def test_an_input_that_is_tested_keeps_its_nan_on_every_path():
 def test_an_infinity_passes_a_fixed_filter():
     taps = torch.tensor([[[0.3, -0.6, 0.3]]])
     check(lambda x: torch.conv1d(x.log(), taps).minimum(torch.ones(1)), torch.tensor([[[1.0, 0.0, 0.0, 2.0, 3.0]]]))
+
+
+@pytest.mark.parametrize(("width", "value"), [(200, 101325.0), (64, 1013.3), (1000, 101325.0), (50, 0.7)])
+def test_a_constant_row_has_no_spread(width, value):
+    def model(x):
+        return functional.layer_norm(x, [width]), x.std(1), functional.instance_norm(x[None])
+
+    got = Loaded(compiled(exported(model, [torch.ones(2, width)])))(torch.full((2, width), value))
+    assert not any(result.any() for result in got)
+    exactly(lambda x: model(x)[:2], torch.full((2, width), value))
+
+
+def test_a_running_sum_that_decides():
+    exactly(lambda x: x.cumsum(0).long(), torch.full((100,), 0.1))
+
+
+def test_a_resized_mask():
+    mask = torch.tensor([[[[0.0, 1, 0, 1, 0, 1]] * 2]])
+    exactly(lambda m: functional.interpolate(m, scale_factor=1.5, mode="bilinear") > 0.5, mask)
+
+
+def test_a_large_fixed_matrix_is_not_taken_for_a_learned_one():
+    identity = torch.eye(129)
+    exactly(lambda x: (x.mean(2) @ identity).long(), torch.ones(1, 129, 41))
+
+
+def test_an_inverse_root_of_zero_after_a_sum():
+    check(lambda x: (x + 0.25).rsqrt(), torch.tensor([-0.25, 3.75]))
+
+
+def test_infinities_in_state():
+    class Store(nn.Module):
+        def __init__(self, first):
+            super().__init__()
+            self.register_buffer("best", torch.full((20_000,), first))
+
+        def forward(self, x):
+            before = (self.best + 1).log()
+            self.best.copy_(x.masked_fill(x < 0, math.inf))
+            return before
+
+    class Read(nn.Module):
+        def __init__(self, store):
+            super().__init__()
+            self.store = store
+
+        def forward(self):
+            return (self.store.best + 1).log()
+
+    x = torch.tensor([-1.0])
+    check(Store(math.inf), x.abs())
+    store = Store(0.0)
+    with pytest.warns(PtecWarning, match="share the state"):
+        methods = Loaded(compiled({"write": exported(store, [x]), "read": exported(Read(store), [])}))
+    methods.run("write", x)
+    assert methods.run("read")[0].isinf().all()

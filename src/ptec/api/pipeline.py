@@ -11,6 +11,7 @@ from ptec.emit import EmitOptions, emit
 from ptec.ir import Function
 from ptec.notes import MethodNotes
 from ptec.passes import CHECK_SIZES, OPTIMIZE, Pass, runner
+from ptec.passes.contents import note_special_states
 from ptec.passes.limits import refuse_absurd_sizes
 from ptec.passes.runner import Listener
 from ptec.pte.model import Executable
@@ -46,6 +47,7 @@ def build(
 ) -> tuple[Executable, dict[str, MethodNotes]]:
     for function in functions:  # Before any time is spent on another.
         refuse_absurd_sizes(function)
+    note_special_states(list(functions))
     for function, settings in functions.items():
         runner.run(pipeline(settings), function, settings.target, listeners)
     executable, notes = emit([(function, settings.target, settings.emit) for function, settings in functions.items()])

@@ -15,14 +15,8 @@ def silu(b: Builder, node: Node) -> Value:
 
 
 def exact_mean(b: Builder, x: Value, axes: Sequence[int]) -> Value:
-    """As eager takes it, so that the mean of a constant row is that constant."""
+    """As eager takes it, so that the mean of whole numbers is exact."""
     return b.div(b.reduce(ops.SUM, x, axes), product(x.shape[axis] for axis in axes))
-
-
-def centred_layer_norm(b: Builder, node: Node, mean: Value) -> Value:
-    """The portable kernel takes the variance in one pass, which cancels badly unless the mean is near 0."""
-    x, *affine = node.inputs
-    return b.apply(ops.LAYER_NORM, node.attrs, b.sub(x, mean), *affine)
 
 
 def spelled_out_layer_norm(b: Builder, node: Node[LayerNorm]) -> Value:

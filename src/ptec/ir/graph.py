@@ -271,6 +271,7 @@ class State:
     name: str
     type: TensorType
     initial: Any  # A Weight.
+    is_special: bool = False  # Some method may leave an infinity or a NaN in it.
 
 
 @dataclass(eq=False)

@@ -195,6 +195,12 @@ class Builder(Inserter):
         reduced = self.build(op, x, axes=needed) if needed else x
         return reduced if keep else self.squeeze(reduced, *axes)
 
+    def centred(self, x: Value, axes: Sequence[int]) -> Value:
+        """`x` less its mean. The second step takes away what the first rounded, so a constant row gives zeros."""
+        for _ in range(2):
+            x = self.sub(x, self.reduce(layers.MEAN, x, axes))
+        return x
+
     def softmax(self, x: Value, axis: int) -> Value:
         return self.build(layers.SOFTMAX, x, axis=axis % x.rank)
 

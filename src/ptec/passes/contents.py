@@ -4,6 +4,7 @@ A method's inputs are taken to be finite, unless it tests them. So is the result
 infinity that enters one has spoiled all of its row, in eager too.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ptec import ops
 from ptec.dtypes import FLOATS
@@ -20,6 +22,7 @@ from ptec.ops.attributes import Clamp, Number, Pad, Reduce
 from ptec.ops.elementwise import BY_NAME
 from ptec.shapes import Scalar, lower, upper
 
+PATIENCE = 8  # Turns round a loop, after which all that it carries is taken alike, so that a delay line settles.
 _HUGE = 1e38  # The end of a range that is finite but unknown. A constant beyond it stands for infinity.
 _TINY = 1e-19  # The product of two numbers below this is subnormal.
 _SMALLEST_NORMAL = 2.0**-126
@@ -79,23 +82,26 @@ def _of_scalar(value: Scalar) -> Contents:
 _SCANS: WeakKeyDictionary[Weight, Contents] = WeakKeyDictionary()
 
 
+def _has_many_bits(numbers: NDArray[np.floating]) -> bool:
+    scaled = numbers * 2.0**_FRACTION_BITS
+    return bool(((scaled != scaled.round()) & np.isfinite(scaled)).any())
+
+
+@np.errstate(all="ignore")
 def _scanned(weight: Weight) -> Contents:
     if not weight.type.max_bytes:
         return _ANY_FINITE
     if weight.is_learned and weight.type.max_bytes > _SCANNED_BYTES:
         return _LEARNED
-    numbers = weight.tensor().resolve_neg().double().numpy()
-    lo, hi = np.fmin.reduce(numbers, None, initial=math.inf), np.fmax.reduce(numbers, None, initial=-math.inf)
-    if lo == hi or lo > hi:  # One number throughout, or only NaN.
-        return _of_scalar(float(lo) if lo == hi else math.nan)._replace(nan=bool(np.isnan(numbers).any()))
-    scaled = numbers * 2**_FRACTION_BITS
-    return Contents(
-        _end(float(lo)),
-        _end(float(hi)),
-        nan=bool(np.isnan(numbers).any()),
-        subnormal=not weight.is_learned and bool(((numbers != 0) & (abs(numbers) < _TINY)).any()),
-        learned=bool((scaled != scaled.round()).any()),
-    )
+    tensor = weight.tensor().resolve_neg()
+    tensor = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]  # Without broadcasts.
+    numbers = (tensor.float() if tensor.itemsize < 4 else tensor).numpy().reshape(-1)
+    lo, hi = float(np.fmin.reduce(numbers)), float(np.fmax.reduce(numbers))
+    has_nan = bool(np.isnan(numbers.max()))
+    if not lo < hi:  # One number throughout, or only NaN.
+        return _of_scalar(lo)._replace(nan=has_nan)
+    has_tiny = not weight.is_learned and bool(((numbers != 0) & (abs(numbers) < _TINY)).any())
+    return Contents(_end(lo), _end(hi), has_nan, has_tiny, learned=_has_many_bits(numbers))
 
 
 def _of_weight(weight: Weight) -> Contents:
@@ -106,9 +112,7 @@ def _of_weight(weight: Weight) -> Contents:
 
 def is_plain(constant: Value) -> bool:
     """Whether it holds one number throughout, or only numbers of a few bits, as a fixed filter does."""
-    return (
-        constant.is_constant and constant.type.max_bytes <= _SCANNED_BYTES and not _of_weight(constant.weight).learned
-    )
+    return constant.is_constant and not _of_weight(constant.weight).learned
 
 
 def _joined(parts: Iterable[Contents]) -> Contents:
@@ -220,8 +224,8 @@ class AllContents:
         """`suspects` are inputs and states that may hold anything."""
         self._found = dict.fromkeys(suspects, _partial())
         for value, state in function.states.items():
-            if value not in self._found and state.type.dtype in FLOATS and state.type.max_bytes <= _SCANNED_BYTES:
-                self._found[value] = _of_weight(state.initial).joined(_ANY_FINITE)
+            if value not in self._found and state.type.dtype in FLOATS:
+                self._found[value] = _of_weight(state.initial).joined(_partial() if state.is_special else _ANY_FINITE)
         updates = [function.body.results[index] for index in function.updates.values()]
         self._repeat([function.body], list(function.updates), updates)
 
@@ -246,12 +250,14 @@ class AllContents:
         return before != [self[target] for target in targets]
 
     def _repeat(self, blocks: Sequence[Block], carried: Sequence[Value], results: Sequence[Value]) -> None:
-        while True:
+        for turn in itertools.count():
             for block in blocks:
                 for node in block:
                     self._visit(node)
             if not self._widen(carried, results):
                 return
+            if turn == PATIENCE:
+                self._found |= dict.fromkeys(carried, _joined(self[value] for value in carried))
 
     def _visit(self, node: Node) -> None:
         if node.op is ops.IF:
@@ -302,3 +308,15 @@ class AllContents:
         if op in (*_LAYERS, ops.MATMUL):
             return reduce(_added, operands[2:], _summed(_multiplied(*operands[:2])))
         return _unknown(*operands)
+
+
+def note_special_states(functions: Sequence[Function]) -> None:
+    """An infinity or a NaN that one method leaves in a state is there for the others."""
+    sharing = [function for function in functions if function.states]
+    special = set()
+    for function in sharing if len(sharing) > 1 else ():
+        contents = AllContents(function)
+        special |= {state.name for value, state in function.states.items() if not contents[value].is_finite}
+    for function in sharing:
+        for state in function.states.values():
+            state.is_special = state.name in special

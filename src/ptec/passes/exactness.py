@@ -5,6 +5,7 @@ from ptec.dtypes import FLOATS, DType
 from ptec.ir import Function, Node, Value
 from ptec.ops import Builder
 from ptec.ops.attributes import Attention, Cast, Pool
+from ptec.ops.calls import KernelCall
 from ptec.ops.elementwise import BY_NAME
 from ptec.passes.arithmetic import uniform
 from ptec.passes.layout import unexpanded
@@ -59,9 +60,20 @@ def find_dead_rows_on_mask(b: Builder, node: Node[Attention], needs: Needs) -> V
     return b.apply(node.op, node.attrs._replace(safe=False), *node.inputs)
 
 
+def widen_running_sum(b: Builder, node: Node[KernelCall], needs: Needs) -> Value | None:
+    """Eager adds in float64. A short row is added in float32, which assumes that its last bits decide nothing."""
+    if node.attrs.kernel.name != "aten::cumsum.out" or node.output.dtype is not DType.float32:
+        return None
+    if Need.EXACT not in needs[node.output] or not can_be_exact(b.target, node, "_to_copy.out"):
+        return None
+    axis, wide = node.attrs.arguments[1], node.output.type._replace(dtype=DType.float64)
+    return b.cast(b.call("cumsum.out", node.inputs[0], axis, wide.dtype, type=wide), DType.float32)
+
+
 _RULES: InformedRules[Needs] = {
     ops.ADD: drop_zero,
     ops.CAST: keep_rounding,
+    ops.KERNEL: widen_running_sum,
     ops.MAX_POOL: keep_nan_in_maximum,
     ops.ATTENTION: find_dead_rows_on_mask,
     BY_NAME["abs"]: clear_sign,

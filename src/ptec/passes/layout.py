@@ -166,7 +166,8 @@ def sink_permute_past_one(b: Builder, node: Node) -> Value | None:
 def absorb_transpose(b: Builder, node: Node[Matmul]) -> Value | None:
     x, y = node.inputs
     if (found := _permuted(y)) and found[1][-2] == y.rank - 1:
-        return b.matmul(x, b.transpose(y, -1, -2), not node.attrs.transpose_b)
+        source, (*batch, rows, columns) = found
+        return b.matmul(x, b.permute(source, (*batch, columns, rows)), not node.attrs.transpose_b)
     return b.matmul(x, y, node.attrs.transpose_b) if y.is_constant and set(y.shape[:-2]) == {1} else None
 
 

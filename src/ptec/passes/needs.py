@@ -3,14 +3,17 @@
 A rounding error is harmless until a cast, a comparison or the edge of a function's domain makes a step of it.
 """
 
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from enum import Flag, auto
+from functools import reduce
 
 from ptec import ops
 from ptec.dtypes import FLOATS
 from ptec.ir import Block, Function, Node, Op, Value
 from ptec.ops.elementwise import BY_NAME, COMPARISONS
-from ptec.passes.contents import AllContents
+from ptec.passes.contents import PATIENCE, AllContents
 
 
 class Need(Flag):
@@ -71,11 +74,13 @@ class Needs:
         return before != [self[source] for source in sources]
 
     def _repeat(self, block: Block, carried: Sequence[Value] = (), results: Sequence[Value] = ()) -> None:
-        while True:
+        for turn in itertools.count():
             for node in reversed(list(block)):
                 self._visit(node)
             if not self._pass_back(carried, results):
                 return
+            if turn == PATIENCE:
+                self._add(results, reduce(operator.or_, map(self.__getitem__, results)))
 
     def _visit(self, node: Node) -> None:
         if node.op is ops.IF:
@@ -91,6 +96,8 @@ class Needs:
             self._repeat(body, body.parameters, body.results)
             self._pass_back(body.parameters, node.inputs)
         else:
+            if self._meets_infinity(node):
+                self._add(node.outputs, _DECIDES)
             if need := self._of_operands(node):
                 self._add(node.inputs, need)
             if node.op in _EDGES:
@@ -106,6 +113,13 @@ class Needs:
             return _DECIDES | Need.TESTED
         is_discrete = any(value.dtype not in FLOATS and value.users for value in node.outputs)
         return need | _DECIDES if is_discrete or node.op in _STEPS or node.op is ops.ITEM else need
+
+    def _meets_infinity(self, node: Node) -> bool:
+        """Times a subnormal number an infinity stays one, but times 0 it is NaN."""
+        if node.op not in (ops.MUL, ops.MATMUL, ops.LINEAR):
+            return False
+        factors = [self.contents[x] for x in node.inputs[:2]]
+        return any(x.infinite for x in factors) and any(x.subnormal for x in factors)
 
     def _tests(self, node: Node) -> bool:
         if node.op not in _COMPARISONS:

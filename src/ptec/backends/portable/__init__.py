@@ -3,7 +3,6 @@
 from functools import wraps
 
 from ptec import ops
-from ptec.backends import expansions
 from ptec.backends.backend import Backend
 from ptec.backends.portable import corrections, elementwise, layers, quantized
 from ptec.backends.tiling import attention
@@ -32,10 +31,11 @@ _RULES = _EMPTIES + corrections.RULES + elementwise.RULES + layers.RULES
 
 
 def _centre_rows(b: Builder, node: Node, _: None) -> Value | None:
+    """The kernel takes the variance in one pass, which cancels badly unless the mean is near 0."""
     x = node.inputs[0]
     if x.dtype is not DType.float32 or not can_be_exact(b.target, node, "mean.out", "sub.out"):
         return None
-    return expansions.centred_layer_norm(b, node, b.reduce(ops.MEAN, x, [-1]))
+    return b.copy(node, b.centred(x, [-1]), *node.inputs[1:])
 
 
 def _lower(function: Function, target: Target) -> None:

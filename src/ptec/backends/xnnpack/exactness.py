@@ -69,6 +69,8 @@ def _difference(node: Node, needs: Needs) -> str | None:
         return "XNNPACK would lose a NaN that the model makes or tests for"
     if op in _APPROXIMATED and Need.EXACT in need:
         return "XNNPACK approximates it, and a cast, a comparison or the edge of a domain follows"
+    if op is BY_NAME["rsqrt"] and not operands[0].avoids(0):
+        return "XNNPACK's inverse root of 0 is NaN"
     if op is BY_NAME["neg"] and Need.EXACT in need:
         return "XNNPACK's negation of 0.0 is not -0.0"
     if op is BY_NAME["sqrt"] and need and not has_epsilon(node.inputs[0]):
@@ -98,9 +100,10 @@ def keep_infinity_in_its_windows(b: Builder, node: Node[Conv], needs: Needs) -> 
     return kernels.conv(b, node) if can_be_exact(b.target, node, "convolution.out") else None
 
 
-def resize_infinity(b: Builder, node: Node[Resize], needs: Needs) -> Value | None:
-    """XNNPACK interpolates by differences, and that of two infinities is NaN."""
-    if _is_finite(node, needs) or not can_be_exact(b.target, node, "upsample_bilinear2d.vec_out"):
+def resize_by_kernel(b: Builder, node: Node[Resize], needs: Needs) -> Value | None:
+    """XNNPACK interpolates by differences. That rounds a mask's halves otherwise, and makes NaN of infinities."""
+    decides = Need.EXACT in needs[node.output] and not needs.contents[node.inputs[0]].learned
+    if (_is_finite(node, needs) and not decides) or not can_be_exact(b.target, node, "upsample_bilinear2d.vec_out"):
         return None
     return kernels.resize_bilinear(b, node)
 
@@ -133,12 +136,14 @@ def divide_window(b: Builder, node: Node[Pool], needs: Needs) -> Value | None:
 
 
 def centre_rows(b: Builder, node: Node, needs: Needs) -> Value | None:
-    """Rows that learned layers made go to the kernel as they are, if it is stable at their width."""
-    x, width = node.inputs[0], node.output.shape[-1]
-    is_spelled_out = isinstance(width, int) and width <= NARROW_ROW
-    if x.dtype is not DType.float32 or is_spelled_out or (lower(width) >= NARROW_ROW and needs.contents[x].learned):
+    """A row may be constant, or have a large mean, unless learned layers made it."""
+    (x, *affine), width = node.inputs, node.output.shape[-1]
+    takes_one_pass = not isinstance(width, int) and lower(width) < NARROW_ROW
+    if x.dtype is not DType.float32 or (needs.contents[x].learned and not takes_one_pass):
         return None
-    return expansions.centred_layer_norm(b, node, expansions.exact_mean(b, x, [-1]))
+    for _ in range(2):  # As `Builder.centred` does.
+        x = b.sub(x, expansions.exact_mean(b, x, [-1]))
+    return b.copy(node, x, *affine)
 
 
 def keep_exact(function: Function, target: Target) -> None:
@@ -146,7 +151,7 @@ def keep_exact(function: Function, target: Target) -> None:
     rules: InformedRules[Needs] = {
         ops.MEAN: divide_sum,
         ops.AVG_POOL: divide_window,
-        ops.RESIZE_BILINEAR: resize_infinity,
+        ops.RESIZE_BILINEAR: resize_by_kernel,
         ops.SUM_POOL: divide_window,
         ops.CONV: keep_infinity_in_its_windows,
         ops.LAYER_NORM: centre_rows,

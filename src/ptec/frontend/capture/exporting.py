@@ -19,6 +19,7 @@ from ptec.frontend.capture.patches.recurrent import whole_recurrent_layers
 from ptec.frontend.capture.patches.strides import free_strides
 from ptec.frontend.capture.patches.tracing import quiet, watching_sizes, whole_stacks
 from ptec.frontend.capture.training import warn_if_training
+from ptec.frontend.capture.undoing import keeping_attributes
 from ptec.frontend.checks import label_floors
 from ptec.frontend.exclusive import exclusive
 
@@ -74,7 +75,7 @@ def export(
     assignments, sizes = Assignments(model), small_sizes.SmallSizes()
 
     def run(strict: bool) -> ExportedProgram:
-        with sizes.watching(), local_assumptions(strict), assignments.following(strict):
+        with keeping_attributes(model), sizes.watching(), local_assumptions(strict), assignments.following(strict):
             return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
 
     with whole_recurrent_layers(), proving_constraints(), free_strides(), whole_stacks(), quiet(), _unchanged(model):

@@ -1,7 +1,8 @@
 """Comparing a model with its exported graph, by running both at given sizes."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.utils import _pytree as pytree
 from ptec.frontend.capture.patches.size_tests import Point
 from ptec.frontend.capture.undoing import undoing
 from ptec.frontend.checks import sort_checks
-from ptec.frontend.graphs import input_nodes
+from ptec.frontend.graphs import input_nodes, mutates
 from ptec.frontend.origins import is_users
 from ptec.frontend.squeezes import is_squeeze, named_sizes
 
@@ -43,8 +44,12 @@ def _with_ones(x: torch.Tensor, _: torch.Generator) -> torch.Tensor:
     return x if x.is_floating_point() else torch.ones_like(x)
 
 
+def _large(x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return _random(x, generator) * 100 if x.is_floating_point() else x
+
+
 # An example of zeros or ones would hide most differences, and its integers may be lengths that no longer fit.
-_FILLINGS = (_random, _random_and_positive, _with_ones)
+_FILLINGS = (_random, _random_and_positive, _with_ones, _large)
 
 
 def _agree(ours: Any, theirs: Any) -> bool:
@@ -142,9 +147,19 @@ class Trials:
             return Verdict.REJECTED
         return Verdict.SAME if len(got) == len(wanted) and all(map(_agree, got, wanted)) else Verdict.DIFFERENT
 
+    @contextmanager
+    def _undoing(self, buffers: list[str]) -> Iterator[None]:
+        """State that is still all zeros would hide whether a path reads it."""
+        with undoing(self._model):
+            generator = torch.Generator().manual_seed(0)
+            for buffer in map(self._model.get_buffer, buffers if mutates(self._program.graph_module) else ()):
+                if buffer.is_floating_point() and not buffer.any():
+                    buffer.copy_(_random_and_positive(buffer, generator))
+            yield
+
     def _eager(self, inputs: list[Any], buffers: list[str]) -> list[Any]:
         args, kwargs = pytree.tree_unflatten(inputs, self._tree)
-        with undoing(self._model):
+        with self._undoing(buffers):
             outputs = self._model(*args, **kwargs)
             return _copied((outputs, inputs, list(map(self._model.get_buffer, buffers))))
 
@@ -153,6 +168,6 @@ class Trials:
         specs = self._program.graph_signature.input_specs
         operands = [next(given) if s.kind is InputKind.USER_INPUT else self._stored[s.target or ""] for s in specs]
         interpreter = _AsImported(self._program.graph_module)
-        with undoing(self._model):
+        with self._undoing(buffers):
             outputs = interpreter.run(*operands, enable_io_processing=False)
             return _copied((outputs, inputs, [self._stored[name] for name in buffers]))

@@ -108,6 +108,17 @@ def _restorer(held: Any) -> Callable[[], Any] | None:
 
 
 @contextmanager
+def keeping_attributes(model: torch.nn.Module) -> Iterator[None]:
+    """Export restores the attributes of modules, but not those of other objects that they hold."""
+    own = {id(vars(module)) for module in model.modules()}
+    holders = [held for held in _reachable(model) if isinstance(held, dict | list | set) and id(held) not in own]
+    with ExitStack() as stack:
+        for restore in filter(None, map(_restorer, holders)):
+            stack.callback(restore)
+        yield
+
+
+@contextmanager
 def undoing(model: torch.nn.Module) -> Iterator[None]:
     """Every run within starts from the same state, and with the same random numbers."""
     with ExitStack() as stack:

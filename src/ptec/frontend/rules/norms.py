@@ -23,9 +23,8 @@ def _per_channel(b: Importer, x: Value, vector: Value | None) -> Any:
 
 
 def moments(b: Importer, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    mean = b.reduce(ops.MEAN, x, axes)
-    centred = b.sub(x, mean)
-    return mean, b.reduce(ops.MEAN, b.mul(centred, centred), axes)
+    centred = b.centred(x, axes)
+    return b.reduce(ops.MEAN, x, axes), b.reduce(ops.MEAN, b.mul(centred, centred), axes)
 
 
 @rule("layer_norm")
@@ -140,5 +139,5 @@ def instance_norm(b: Importer, x: Value, weight: Any, bias: Any, *options: Any) 
         return _by_statistics(b, x, weight, bias, running[0], running[1], eps)
     mean, variance = moments(b, x, range(2, x.rank))
     _write_back(b, _tracked(b, running, (mean, variance), shapes.product(x.shape[2:]), momentum))
-    normal = b.mul(b.sub(x, mean), b.elementwise("rsqrt", b.add(variance, eps)))
+    normal = b.mul(b.centred(x, range(2, x.rank)), b.elementwise("rsqrt", b.add(variance, eps)))
     return _affine(b, normal, _per_channel(b, x, weight), _per_channel(b, x, bias))

@@ -105,7 +105,7 @@ def _moments(b: Importer, x: Value, axes: Axes, correction: Any, keep: bool) -> 
     """The variance and the mean."""
     axes = all_if_none(x, axes)
     mean = b.reduce(ops.MEAN, x, axes)
-    centred = b.sub(x, mean)
+    centred = b.centred(x, axes)
     count = b.scalar(shapes.product(x.shape[axis] for axis in axes if x.rank), x.dtype)
     freedom = b.clamp(b.sub(count, 1 if correction is None else correction), 0, None)
     variance = b.div(b.reduce(ops.SUM, b.mul(centred, centred), axes, keep), freedom)

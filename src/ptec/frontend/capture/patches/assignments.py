@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -24,6 +25,7 @@ from ptec.frontend.graphs import input_nodes
 from ptec.frontend.messages import listed, warn
 from ptec.frontend.origins import is_users
 
+_DEEPEST = 3
 _STANDARD = frozenset(vars(torch.nn.Module()))
 _DROPPED = re.compile(r"we found certain side effects.*\._buffers")
 _DATA: Any = torch.Tensor.data
@@ -48,10 +50,22 @@ def _by_prefix(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return {f"{path}.".lstrip("."): module for path, module in model.named_modules()}
 
 
+def _is_holder(x: Any) -> bool:
+    """An object of the model's own, such as a cache. Python's loggers and locks change too, but are no state."""
+    is_pythons = type(x).__module__.partition(".")[0] in sys.stdlib_module_names and type(x) is not SimpleNamespace
+    return hasattr(x, "__dict__") and not (is_pythons or callable(x) or isinstance(x, torch.Tensor))
+
+
+def _leaves(value: Any, depth: int = _DEEPEST) -> list[Any]:
+    leaves = pytree.tree_leaves(value)
+    holders = filter(_is_holder, leaves) if depth else ()
+    return leaves + [leaf for holder in holders for leaf in _leaves(vars(holder), depth - 1)]
+
+
 def plain_attributes(model: torch.nn.Module) -> dict[str, list[Any]]:
-    """What each attribute holds, in any containers, if it is not a parameter, a buffer or a module."""
+    """What each attribute holds, in any containers or objects, if it is not a parameter, a buffer or a module."""
     return {
-        path + name: pytree.tree_leaves(value)
+        path + name: _leaves(value)
         for path, module in _by_prefix(model).items()
         for name, value in vars(module).items()
         if name not in _STANDARD and not _is_derived(module, name)
