@@ -134,7 +134,7 @@ class _Trial:
                 excuse = not self._stock_copes([index]) and REFUSED
             elif self._is_promised(backend) and (difference := self._difference(got, want)):
                 kind, found = difference
-                excuse = self._is_warned() and not self._export_is_right([index]) and WARNED
+                excuse = self._is_warned() and not self._could_be_right(index) and WARNED
             else:
                 continue
             detail = f"On call {index}, with inputs {[list(x.shape) for x in call]}: {found}"
@@ -144,6 +144,11 @@ class _Trial:
             if "state" in self.graph.buffers():  # Later calls may start from another state than eager's.
                 break
         return verdict
+
+    def _could_be_right(self, index):
+        """PyTorch's interpreter lets `squeeze` change a tensor's rank from call to call, but no file can."""
+        changes_rank = any("the file always keeps it" in str(warning.message) for warning in self.warnings)
+        return not changes_rank and self._export_is_right([index])
 
     def _is_warned(self):
         return any(issubclass(warning.category, PtecWarning) for warning in self.warnings)

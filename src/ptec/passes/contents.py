@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -82,7 +82,7 @@ def _of_scalar(value: Scalar) -> Contents:
 _SCANS: WeakKeyDictionary[Weight, Contents] = WeakKeyDictionary()
 
 
-def _has_many_bits(numbers: NDArray[np.floating]) -> bool:
+def _has_many_bits(numbers: NDArray[Any]) -> bool:
     scaled = numbers * 2.0**_FRACTION_BITS
     return bool(((scaled != scaled.round()) & np.isfinite(scaled)).any())
 
