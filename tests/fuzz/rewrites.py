@@ -9,12 +9,14 @@ from unittest import mock
 import numpy as np
 
 import ptec.api.pipeline  # noqa: F401 (it imports every rule)
+from ptec import ops
 from ptec.ir import Value
 from ptec.passes import Rules
 from tests.fuzz.interpreter import Interpreter
 from tests.fuzz.oracle import agree
 
 TOLERANCE = 1e-4
+_SUMS_ROUNDING = 1e-5
 
 
 class Reach(IntEnum):
@@ -51,6 +53,16 @@ def _evaluated(interpreter, value, node):
         return interpreter.tensor(value) if interpreter.reaches(node) else None
     except (RuntimeError, LookupError, ValueError, ZeroDivisionError):
         return None  # Such as a delegate's result, or a loop that this call never enters.
+
+
+def _tolerance(interpreter, node, result):
+    """A sum whose terms cancel, as those of a centred row do, is only as exact as its largest term."""
+    if node.op is not ops.SUM or result.dtype.kind != "f":
+        return TOLERANCE
+    term, total = (
+        np.abs(x).max(initial=1, where=np.isfinite(x)) for x in (interpreter.tensor(node.inputs[0]).numpy(), result)
+    )
+    return max(TOLERANCE, _SUMS_ROUNDING * term / total)
 
 
 class Audit:
@@ -100,11 +112,11 @@ class Audit:
                 if (after := _evaluated(interpreter, new, node)) is None:
                     interpreter.assume(new, before)  # So that the rules further on are still held.
                 else:
-                    self._note(name, before.numpy(), after.numpy())
+                    self._note(name, before.numpy(), after.numpy(), _tolerance(interpreter, node, before.numpy()))
 
-    def _note(self, name, before, after):
+    def _note(self, name, before, after, tolerance):
         self._reach(name, Reach.HELD)
-        if not agree(before, after, TOLERANCE):
+        if not agree(before, after, tolerance):
             self.wrong[name] = None
         elif before.dtype.kind == "f" and _loses_exactness(before, after):
             self.inexact[name] = None
