@@ -10,7 +10,7 @@ from torch.fx.node import map_aggregate
 
 from ptec.dtypes import HALVES, DType
 from ptec.errors import UnsupportedError
-from ptec.frontend.importer import custom, tracing
+from ptec.frontend.importer import custom, custom_bodies, tracing
 from ptec.frontend.importer.complex_pairs import ComplexBuilder, is_complex
 from ptec.frontend.importer.registry import Rule, rules_for
 from ptec.frontend.importer.tracing import Arguments, Trace, leaves
@@ -27,7 +27,7 @@ def widened(dtype: DType) -> DType:
     return DType.float32 if dtype in HALVES else dtype
 
 
-def _complete(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+def complete(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
     """Every argument of the schema, the keyword-only ones by name."""
     positional, named = [], {}
     for index, parameter in enumerate(op._schema.arguments):
@@ -103,7 +103,7 @@ class Importer(ComplexBuilder):
 
     def lower(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], recorded: Trace | None = None) -> Any:
         """The results of a call without effects. `recorded` has them as fake tensors, if a trace already knows them."""
-        arguments = _complete(op, args, kwargs)
+        arguments = complete(op, args, kwargs)
         call = (op, _signature(arguments))
         if call in self._active:
             raise UnsupportedError("PyTorch's decomposition leads back to it")
@@ -149,7 +149,9 @@ class Importer(ComplexBuilder):
                 yield partial(self._by_kernel, kernel, op, widen=True)
         for decomposition in tracing.decompositions(op):
             yield partial(self._by_decomposition, decomposition)
-        if not is_builtin:
+        if custom_bodies.body_of(op) and not custom.has_out_variant(op):
+            yield partial(self._by_body, op)
+        elif not is_builtin:
             yield lambda arguments: self._by_kernel(custom.out_variant(op, self.target), op, arguments, widen=False)
 
     def _widen(self, arguments: Arguments) -> Arguments:
@@ -216,6 +218,12 @@ class Importer(ComplexBuilder):
     def _by_decomposition(self, decomposition: Callable[..., Any], arguments: Arguments) -> Any:
         result = self.decomposed(decomposition, *arguments[0], **arguments[1])
         return None if result is None else self._in_eager_types(result)
+
+    def _by_body(self, op: OpOverload, arguments: Arguments) -> Any:
+        with custom_bodies.blaming_body(op):
+            # Not cached, since a trace remembers the sizes from data that one call has bound.
+            results = self._inline(self, custom_bodies.trace_body(op, arguments), tracing.variables(arguments))
+            return custom_bodies.as_declared(self, results, self._recorded())
 
 
 def _sizes(tensor: torch.Tensor) -> list[Any]:

@@ -22,8 +22,10 @@ from ptec.frontend.capture.patches.bodies import warn_if_one_sided
 from ptec.frontend.checks import ASSERT, is_in_doubt, sort_checks
 from ptec.frontend.graphs import mutates
 from ptec.frontend.importer.aliasing import Variable, ViewOrCopy
-from ptec.frontend.importer.calls import Importer
+from ptec.frontend.importer.calls import Importer, complete
 from ptec.frontend.importer.complex_views import ComplexView, changes_elements
+from ptec.frontend.importer.custom import has_out_variant
+from ptec.frontend.importer.custom_bodies import as_declared, blaming_body, body_of, trace_body
 from ptec.frontend.importer.lengths import Lengths
 from ptec.frontend.importer.registry import rules_for
 from ptec.frontend.importer.routes import View
@@ -94,6 +96,15 @@ def _functional(op: OpOverload) -> OpOverload:
     if rules_for(op._schema.name, op._schema.overload_name):
         return op  # Its rule gives the new value.
     raise UnsupportedError("it changes its arguments, and has no form that does not")
+
+
+def _has_functional(op: OpOverload) -> bool:
+    """Whether a custom operator that changes its arguments has a twin that does not, and that needs no tracing."""
+    try:
+        twin = _functional(op)
+    except UnsupportedError:
+        return False
+    return twin is op or not body_of(twin) or has_out_variant(twin)
 
 
 def _is_view_of(value: Any, operands: list[Any]) -> bool:
@@ -215,6 +226,8 @@ class Walker:
         recorded = Trace(node.meta["val"], self.symbols, node) if "val" in node.meta else None
         if torch.Tag.inplace_view in op.tags:
             op = _functional(op)
+        elif op._schema.is_mutable and body_of(op) and not _has_functional(op):
+            return self._mutating_body(node, op, complete(op, args, kwargs))
         elif op._schema.is_mutable and op not in _TRACKING:
             return self._in_place(op, args, kwargs, recorded)
         self.b.side_effects = {}
@@ -246,6 +259,18 @@ class Walker:
         for fake, value in zip(leaves(node.meta.get("val")), leaves(results), strict=False):
             self._learn(fake, value)
         return tracked[0] if isinstance(results, Value) else tracked
+
+    def _mutating_body(self, node: fx.Node, op: OpOverload, arguments: Any) -> Any:
+        """The body is given the caller's own Variables, so that its writes reach them and their views."""
+        known = self.b.function.symbol_count
+        operands = [leaf for leaf in leaves(arguments) if isinstance(leaf, Variable | Expr)]
+        with blaming_body(op):
+            trace = trace_body(op, read(arguments))
+            results = Walker(self.b, trace.symbols, trace.result).run(trace.result, operands)
+            if any(result.alias_info for result in op._schema.returns):
+                return results
+            results = as_declared(self.b, read(results), Trace(node.meta.get("val"), self.symbols))
+        return self._settle(node, fresh(results), known)
 
     def _in_place(self, op: OpOverload, args: Any, kwargs: Any, recorded: Trace | None) -> Any:
         outs = [a.name for a in op._schema.arguments if a.is_out]
