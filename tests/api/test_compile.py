@@ -136,7 +136,7 @@ def test_a_size_from_data_needs_a_bound():
 def test_every_unsupported_operator_is_listed_with_its_place():
     class Inner(nn.Module):
         def forward(self, x):
-            return torch.linalg.eigvalsh(x)
+            return torch.special.zeta(x, x)
 
     class Outer(nn.Module):
         def __init__(self):
@@ -144,10 +144,10 @@ def test_every_unsupported_operator_is_listed_with_its_place():
             self.inner = Inner()
 
         def forward(self, x):
-            return torch.linalg.svdvals(x + self.inner(x))
+            return torch.linalg.matrix_exp(x + self.inner(x))
 
     with pytest.raises(
-        ptec.PtecError, match=r"(?s)eigvalsh.*in inner at test_compile.py:\d+.*svdvals.*test_compile.py:\d+"
+        ptec.PtecError, match=r"(?s)zeta.*in inner at test_compile.py:\d+.*matrix_exp.*test_compile.py:\d+"
     ):
         ptec.compile(Outer(), (torch.randn(3, 3),))
 

@@ -174,8 +174,8 @@ def test_linear_systems():
 
 
 def test_a_factorization_without_a_rule_is_refused_by_name():
-    with pytest.raises(ptec.PtecError, match="linalg_svd"):
-        compiled(exported(linalg.svd, (torch.randn(3, 3),)))
+    with pytest.raises(ptec.PtecError, match="linalg_ldl_factor"):
+        compiled(exported(linalg.ldl_factor, (torch.randn(3, 3),)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.bfloat16, torch.float64])

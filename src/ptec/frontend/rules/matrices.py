@@ -16,29 +16,29 @@ from ptec.ir import TensorType, Value
 from ptec.shapes import Dim
 
 
-def _row(x: Term, index: Dim) -> Term:
+def row_at(x: Term, index: Dim) -> Term:
     return Term(x.b, x.b.slice(x.value, -2, index, 1))
 
 
-def _column(x: Term, index: Dim) -> Term:
+def column_at(x: Term, index: Dim) -> Term:
     return Term(x.b, x.b.slice(x.value, -1, index, 1))
 
 
-def _grid(b: Importer, x: Value) -> tuple[Term, Term]:
+def grid(b: Importer, x: Value) -> tuple[Term, Term]:
     return Term(b, positions(b, x, -2)), Term(b, positions(b, x, -1))
 
 
-def _transposed(b: Importer, x: Value, really: bool = True) -> Value:
+def transposed(b: Importer, x: Value, really: bool = True) -> Value:
     return b.transpose(x, -1, -2) if really else x
 
 
-def _identity(b: Importer, like: Value) -> Value:
+def identity(b: Importer, like: Value) -> Value:
     return b.expand(b.cast(eye(b, *like.shape[-2:]), like.dtype), like.shape)
 
 
 def _swapped(b: Importer, x: Value, step: Dim, partner: Term) -> Value:
     """`x` with the row `step` of each matrix exchanged for another."""
-    rows = _grid(b, x)[0]
+    rows = grid(b, x)[0]
     order = rows.eq(step).choose(partner, rows.eq(partner).choose(step, rows))
     return gather(b, x, -2, b.expand(order.value, x.shape))
 
@@ -57,16 +57,16 @@ def _singular_at(b: Importer, factors: Value) -> Value:
 
 def _lu(b: Importer, x: Value) -> tuple[Value, Value]:
     """Both factors in one matrix, and the row that each step took its pivot from, counted from 1."""
-    rows, columns = _grid(b, x)
+    rows, columns = grid(b, x)
     steps = shapes.minimum(*x.shape[-2:])
 
     def eliminate(step: Dim, matrix: Value, pivots: Value) -> list[Value]:
-        sizes = (rows >= step).choose(abs(_column(Term(b, matrix), step)), -1).value
+        sizes = (rows >= step).choose(abs(column_at(Term(b, matrix), step)), -1).value
         best = b.call("argmax.out", sizes, -2, True, type=TensorType(DType.int64, (*x.shape[:-2], 1, 1)))
         a = Term(b, _swapped(b, matrix, step, Term(b, best)))
-        pivot = _column(_row(a, step), step)
-        ratios = _column(a, step) / pivot.eq(0).choose(1, pivot)
-        below = (columns > step).choose(a - ratios * _row(a, step), columns.eq(step).choose(ratios, a))
+        pivot = column_at(row_at(a, step), step)
+        ratios = column_at(a, step) / pivot.eq(0).choose(1, pivot)
+        below = (columns > step).choose(a - ratios * row_at(a, step), columns.eq(step).choose(ratios, a))
         return [(rows > step).choose(below, a).value, b.write_slice(pivots, b.add(b.squeeze(best, -1), 1), -1, step)]
 
     factors, pivots = b.loop(steps, [x, b.full((*x.shape[:-2], steps), 0, DType.int64)], eliminate)
@@ -78,19 +78,19 @@ def _permutation(b: Importer, factors: Value, pivots: Value) -> Value:
     partners = Term(b, b.unsqueeze(b.cast(pivots, DType.int64), -1)) - 1
     size = factors.shape[-2]
     start = b.expand(b.unsqueeze(b.arange(size), 1), (*factors.shape[:-1], 1))
-    [order] = b.loop(pivots.shape[-1], [start], lambda step, rows: [_swapped(b, rows, step, _row(partners, step))])
+    [order] = b.loop(pivots.shape[-1], [start], lambda step, rows: [_swapped(b, rows, step, row_at(partners, step))])
     return b.cast(b.elementwise("eq", order, b.arange(size)), factors.dtype)
 
 
 def _substitute(b: Importer, matrix: Value, known: Value, upper: bool, unit: bool = False) -> Value:
     """Solves `matrix @ result = known`, reading only one triangle."""
     known = b.expand(known, b.broadcast([matrix.shape[:-2], known.shape[:-2]]) + known.shape[-2:])
-    size, rows = matrix.shape[-1], _grid(b, known)[0]
+    size, rows = matrix.shape[-1], grid(b, known)[0]
 
     def solve_row(done: Dim, partial: Value) -> list[Value]:
         step = size - 1 - done if upper else done
-        x, column = Term(b, partial), _column(Term(b, matrix), step)
-        solved = _row(x, step) if unit else _row(x, step) / _row(column, step)
+        x, column = Term(b, partial), column_at(Term(b, matrix), step)
+        solved = row_at(x, step) if unit else row_at(x, step) / row_at(column, step)
         is_pending = rows < step if upper else rows > step
         return [is_pending.choose(x - column * solved, rows.eq(step).choose(solved, x)).value]
 
@@ -99,13 +99,13 @@ def _substitute(b: Importer, matrix: Value, known: Value, upper: bool, unit: boo
 
 @rule("linalg_solve_triangular", costly=True)
 def solve_triangular(b: Importer, a: Value, known: Value, *, upper: bool, left: bool, unitriangular: bool) -> Value:
-    a, known = (_transposed(b, x, not left) for x in (a, known))
-    return _transposed(b, _substitute(b, a, known, upper == left, unitriangular), not left)
+    a, known = (transposed(b, x, not left) for x in (a, known))
+    return transposed(b, _substitute(b, a, known, upper == left, unitriangular), not left)
 
 
 @rule("triangular_solve", costly=True)
 def triangular_solve(b: Importer, known: Value, a: Value, upper: bool, transpose: bool, unit: bool) -> list[Value]:
-    result = _substitute(b, _transposed(b, a, transpose), known, upper != transpose, unit)
+    result = _substitute(b, transposed(b, a, transpose), known, upper != transpose, unit)
     return [result, b.expand(a, result.shape[:-2] + a.shape[-2:])]
 
 
@@ -124,9 +124,9 @@ def lu_factor(b: Importer, x: Value, *, pivot: bool = True, check_errors: bool =
 def lu_unpack(b: Importer, factors: Value, pivots: Value, data: bool = True, order: bool = True) -> list[Value]:
     steps, nothing = shapes.minimum(*factors.shape[-2:]), b.full([0], 0, factors.dtype)
     left = b.slice(factors, -1, 0, steps)
-    lower = b.add(triangle(b, left, -1, upper=False), _identity(b, left))
+    lower = b.add(triangle(b, left, -1, upper=False), identity(b, left))
     triangles = [lower, triangle(b, b.slice(factors, -2, 0, steps), 0, upper=True)] if data else [nothing, nothing]
-    return [_transposed(b, _permutation(b, factors, pivots)) if order else nothing, *triangles]
+    return [transposed(b, _permutation(b, factors, pivots)) if order else nothing, *triangles]
 
 
 @rule("linalg_lu", costly=True)
@@ -137,14 +137,14 @@ def lu(b: Importer, x: Value, *, pivot: bool) -> list[Value]:
 
 @rule("linalg_lu_solve", costly=True)
 def lu_solve(b: Importer, factors: Value, pivots: Value, known: Value, *, left: bool, adjoint: bool = False) -> Value:
-    exchange, x = _permutation(b, factors, pivots), _transposed(b, known, not left)
+    exchange, x = _permutation(b, factors, pivots), transposed(b, known, not left)
     if left != adjoint:
         x = _substitute(b, factors, _substitute(b, factors, b.matmul(exchange, x), upper=False, unit=True), upper=True)
     else:
-        factors = _transposed(b, factors)
+        factors = transposed(b, factors)
         x = _substitute(b, factors, _substitute(b, factors, x, upper=False), upper=True, unit=True)
-        x = b.matmul(_transposed(b, exchange), x)
-    return _transposed(b, x, not left)
+        x = b.matmul(transposed(b, exchange), x)
+    return transposed(b, x, not left)
 
 
 @rule("_linalg_solve_ex", costly=True)
@@ -158,7 +158,7 @@ def solve(b: Importer, a: Value, known: Value, *, left: bool, check_errors: bool
 @rule("linalg_inv_ex", costly=True)
 def invert(b: Importer, a: Value, *, check_errors: bool) -> list[Value]:
     factors, pivots, info = lu_factor(b, a, check_errors=check_errors)
-    return [lu_solve(b, factors, pivots, _identity(b, a), left=True), info]
+    return [lu_solve(b, factors, pivots, identity(b, a), left=True), info]
 
 
 def _signed_product(b: Importer, entries: Value, pivots: Value) -> Value:
@@ -183,19 +183,19 @@ def log_determinant(b: Importer, a: Value) -> list[Value]:
 
 @rule("linalg_cholesky_ex", costly=True)
 def cholesky(b: Importer, x: Value, *, upper: bool, check_errors: bool) -> list[Value]:
-    columns = _grid(b, x)[1]
+    columns = grid(b, x)[1]
 
     def eliminate(step: Dim, matrix: Value) -> list[Value]:
         a = Term(b, matrix)
-        column = _column(a, step) / _row(_column(a, step), step).sqrt()
-        rest = a - column * Term(b, _transposed(b, column.value))
+        column = column_at(a, step) / row_at(column_at(a, step), step).sqrt()
+        rest = a - column * Term(b, transposed(b, column.value))
         return [(columns > step).choose(rest, columns.eq(step).choose(column, a)).value]
 
-    lower = triangle(b, b.loop(x.shape[-1], [_transposed(b, x, upper)], eliminate)[0], 0, upper=False)
+    lower = triangle(b, b.loop(x.shape[-1], [transposed(b, x, upper)], eliminate)[0], 0, upper=False)
     info = _first_fault(b, (~(Term(b, diagonal(b, lower)) > 0)).value)
     if check_errors:
         check_factorization(b, info, "A Cholesky factorization")
-    return [_transposed(b, lower, upper), info]
+    return [transposed(b, lower, upper), info]
 
 
 rule("cholesky", costly=True)(lambda b, x, upper: cholesky(b, x, upper=upper, check_errors=True)[0])
@@ -203,11 +203,11 @@ rule("cholesky", costly=True)(lambda b, x, upper: cholesky(b, x, upper=upper, ch
 
 @rule("cholesky_solve", costly=True)
 def cholesky_solve(b: Importer, known: Value, factor: Value, upper: bool) -> Value:
-    lower = _transposed(b, factor, upper)
-    return _substitute(b, _transposed(b, lower), _substitute(b, lower, known, upper=False), upper=True)
+    lower = transposed(b, factor, upper)
+    return _substitute(b, transposed(b, lower), _substitute(b, lower, known, upper=False), upper=True)
 
 
-rule("cholesky_inverse", costly=True)(lambda b, factor, upper: cholesky_solve(b, _identity(b, factor), factor, upper))
+rule("cholesky_inverse", costly=True)(lambda b, factor, upper: cholesky_solve(b, identity(b, factor), factor, upper))
 
 
 @rule("_linalg_check_errors", exact=True)
