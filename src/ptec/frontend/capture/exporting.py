@@ -12,12 +12,10 @@ from torch.utils import _pytree as pytree
 from ptec.errors import ExportError
 from ptec.frontend.capture import small_sizes
 from ptec.frontend.capture.explaining import explained
+from ptec.frontend.capture.patches import patched
 from ptec.frontend.capture.patches.assignments import Assignments, plain_attributes
 from ptec.frontend.capture.patches.bodies import local_assumptions, note_local_assumptions
-from ptec.frontend.capture.patches.constraints import proving_constraints
-from ptec.frontend.capture.patches.recurrent import whole_recurrent_layers
-from ptec.frontend.capture.patches.strides import free_strides
-from ptec.frontend.capture.patches.tracing import quiet, watching_sizes, whole_stacks
+from ptec.frontend.capture.patches.tracing import quiet, watching_sizes
 from ptec.frontend.capture.training import warn_if_training
 from ptec.frontend.capture.undoing import keeping_attributes
 from ptec.frontend.checks import label_floors
@@ -78,7 +76,7 @@ def export(
         with keeping_attributes(model), sizes.watching(), local_assumptions(strict), assignments.following(strict):
             return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
 
-    with whole_recurrent_layers(), proving_constraints(), free_strides(), whole_stacks(), quiet(), _unchanged(model):
+    with patched(), _unchanged(model):
         program = _in_either_mode(run)
     assignments.report(program)
     note_local_assumptions(program.graph_module)
