@@ -300,3 +300,13 @@ def test_infinities_in_state():
         methods = Loaded(compiled({"write": exported(store, [x]), "read": exported(Read(store), [])}))
     methods.run("write", x)
     assert methods.run("read")[0].isinf().all()
+
+
+def test_a_nan_passes_through_maximum_to_a_comparison():
+    x = torch.tensor([1.0, torch.nan, -2.0, torch.nan] * 4)
+    check(lambda x: (torch.maximum(x, torch.tensor(0.25)) > -1, torch.minimum(x, x * 2) < 9), x, x.flip(0))
+
+
+def test_floor_division_gives_zero_the_sign_of_the_quotient():
+    x = torch.tensor([-0.7, 0.7, -0.0, 0.0, -3.0, 0.2])
+    check(lambda x: ((x // x.round()).reciprocal(), (x // -1.0).reciprocal(), (x // 2.0).reciprocal()), x, -x)

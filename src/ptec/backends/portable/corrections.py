@@ -44,11 +44,13 @@ def long_fmod(b: Builder, node: Node) -> Value | None:
 
 @RULES.on(BY_NAME["floor_divide"])
 def floor_divide(b: Builder, node: Node) -> Value | None:
-    """The kernel makes 0.0 / 0.0 infinite."""
+    """The kernel makes 0.0 / 0.0 infinite, and may give a result of zero the other sign."""
     x, y = node.inputs
-    if x.dtype in INTEGERS or (y.is_constant and y.weight.scalar):
+    if x.dtype in INTEGERS:
         return None
-    return b.where(b.elementwise("eq", y, 0), b.div(x, y), plain_kernel(b, node))
+    result = plain_kernel(b, node)
+    has_zero = b.elementwise("bitwise_or", b.elementwise("eq", y, 0), b.elementwise("eq", result, 0))
+    return b.where(has_zero, b.elementwise("floor", b.div(x, y)), result)
 
 
 @RULES.on(BY_NAME["bitwise_left_shift"], BY_NAME["bitwise_right_shift"])

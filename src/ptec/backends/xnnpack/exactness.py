@@ -69,6 +69,8 @@ def _difference(node: Node, needs: Needs) -> str | None:
         return "XNNPACK would lose a NaN that the model makes or tests for"
     if op in _APPROXIMATED and Need.EXACT in need:
         return "XNNPACK approximates it, and a cast, a comparison or the edge of a domain follows"
+    if op in _LOSE_NAN and Need.EXACT in need:
+        return "XNNPACK would lose a NaN, and a cast, a comparison or the edge of a domain follows"
     if op is BY_NAME["rsqrt"] and not operands[0].avoids(0):
         return "XNNPACK's inverse root of 0 is NaN"
     if op is BY_NAME["neg"] and Need.EXACT in need:
