@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -40,6 +41,12 @@ class Model:
         self._modules: dict[str, torch.nn.Module] = {}
         # For a model that knows its valid inputs: calls to make in order, with results under the given recipe.
         self._trials: Callable[[Recipe | None], Iterable[Trial]] | None = None
+        # Constants that a file from an earlier release lacks or has in another form. Compared only if it has them all.
+        self._recent: set[str] = set()
+        # For a model with a processor: the calls, as (method, inputs), that a text, image or clip in a file leads to.
+        self._calls_for: Callable[[Path], Iterable[tuple[str, Sequence[Any]]]] | None = None
+        # What the last axis of the first output scores, in the method that is called last, if the model says.
+        self._scores: Literal["tokens", "labels"] | None = None
         self._companion: Companion | None = None
         for name, method in (methods if isinstance(methods, Mapping) else {"forward": methods}).items():
             self._add(name, method)

@@ -4,7 +4,7 @@ import io
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from ptec.analysis.verify import Finding
     from ptec.runtime.session import Session
 
-# Entered around the saving of a program at a path. It puts a file beside that, such as a tokenizer, and gives its path.
-Companion = Callable[[files.StrPath], AbstractContextManager[Path | None]]
+# Entered around the saving of a program at a path. It puts files such as a tokenizer beside it, and gives their paths.
+Companion = Callable[[files.StrPath], AbstractContextManager[Sequence[Path]]]
 
 
 class Program:
@@ -61,11 +61,11 @@ class Program:
         """Writes the file whole or not at all. With `weights`, the constants go to that `.ptd` file instead."""
         self._save(path, weights)
 
-    def _save(self, path: files.StrPath, weights: files.StrPath | None) -> Path | None:
-        """Gives the path of the companion, if one is written."""
+    def _save(self, path: files.StrPath, weights: files.StrPath | None) -> Sequence[Path]:
+        """Gives the paths that the companion writes."""
         if weights is not None and os.path.realpath(path) == os.path.realpath(weights):
             raise PtecError(f"The program and its weights cannot both be saved as {path}. Name a .ptd file.")
-        with files.together(), self._companion(path) if self._companion else nullcontext() as companion:
+        with files.together(), self._companion(path) if self._companion else nullcontext(()) as companions:
             if weights is None:
                 with files.atomic_write(path) as file:
                     self._write(file)
@@ -75,7 +75,7 @@ class Program:
                     writer.write(program, file)
                 with files.atomic_write(weights) as file:
                     external.write(data, file)
-        return companion
+        return companions
 
     def _open(self, cpu: str | None = None) -> "Session":
         """With its state as at the start. It runs a copy, since the file that was read may have been replaced."""

@@ -66,8 +66,8 @@ def compile(
                 _write_text(page, report.html(program._executable, program._notes, name=output.name))
             if write_operators:
                 _write_text(write_operators, selective.operator_list(program.operators) + "\n")
-            tokenizer = program._save(output, weights)
-    written = ", ".join(str(path) for path in (*outputs.values(), tokenizer) if path)
+            companions = program._save(output, weights)
+    written = ", ".join(str(path) for path in (*outputs.values(), *companions) if path)
     say(f"{program}\nWrote {written} in {time.monotonic() - started:.1f} s")
 
 

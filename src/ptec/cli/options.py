@@ -24,6 +24,12 @@ Bound = Annotated[
 ]
 Quantize = Annotated[_RecipeName | None, Option(help="Quantize the weights, with no calibration.")]
 MaxLength = Annotated[int | None, Option(metavar="N", min=1, help="For hf: sources, the most tokens.")]
+Task = Annotated[
+    str | None, Option("--task", metavar="TASK", help="For hf: sources that can do several, such as embeddings.")
+]
+MaxBatch = Annotated[
+    int | None, Option(metavar="N", min=1, help="For hf: sources, the most texts or images in a call.")
+]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="For hf: sources, run the repository's own code.")]
 Release = Annotated[str, Option("--runtime", metavar="RELEASE", help="The oldest ExecuTorch that must run the file.")]
 Operators = Annotated[Path | None, Option(metavar="FILE", help="The operator list of a selective build.")]

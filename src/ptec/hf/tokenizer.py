@@ -37,9 +37,9 @@ def _is_replaceable(path: Path, contents: bytes, program: StrPath) -> bool:
 
 
 @contextmanager
-def _saving(tokenizer_json: str, program: StrPath) -> Iterator[Path | None]:
+def _saving(tokenizer_json: str, program: StrPath) -> Iterator[list[Path]]:
     if not os.path.isdir(os.path.dirname(program) or ".") or (os.path.exists(program) and not os.path.isfile(program)):
-        yield None  # A device or pipe has no place beside it. Saving the program reports any other such path.
+        yield []  # A device or pipe has no place beside it. Saving the program reports any other such path.
         return
     path, contents = path_beside(program), tokenizer_json.encode()
     if os.path.lexists(path) and not _is_replaceable(path, contents, program):
@@ -47,7 +47,7 @@ def _saving(tokenizer_json: str, program: StrPath) -> Iterator[Path | None]:
     with files.atomic_write(path) as file:
         file.write(contents)
         file.flush()  # A full disk must show before the program is replaced.
-        yield path
+        yield [path]
 
 
 def _for_runner(name: str, backend: Any, has_runner: bool) -> runner_tokenizer.Restated | None:
