@@ -1,5 +1,6 @@
 """`ptec run`."""
 
+import json
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -35,35 +36,60 @@ def run(
     source: Annotated[
         str | None, Option("--source", metavar="SOURCE", help="With --profile: the model, to give time by module.")
     ] = None,
-    prompt: Annotated[str | None, Option(metavar="TEXT", help="Continue this text with a language model.")] = None,
+    prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="Text for an hf: model. Can be repeated.")] = None,
+    context: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="The second text of a pair, such as a passage. Can be repeated.")
+    ] = None,
+    image: Annotated[Path | None, Option(metavar="FILE", help="An image for an hf: model.")] = None,
+    audio: Annotated[Path | None, Option(metavar="FILE", help="A clip for an hf: model.")] = None,
+    language: Annotated[str | None, Option(metavar="CODE", help="That of the clip, or to translate into.")] = None,
+    threshold: Annotated[
+        float | None, Option(metavar="SCORE", min=0, max=1, help="The least score of a detection. By default 0.5.")
+    ] = None,
     chat: Annotated[bool, Option("--chat", help="With --prompt: answer it, using the chat template.")] = False,
-    max_new_tokens: Annotated[int | None, Option(metavar="N", min=1, help="With --prompt: when to stop.")] = None,
-    temperature: Annotated[float, Option(metavar="T", min=0, help="With --prompt: 0 takes the likeliest.")] = 0.0,
-    tokenizer: Annotated[Path | None, Option(metavar="FILE", help="With --prompt: if not beside the file.")] = None,
+    max_new_tokens: Annotated[int | None, Option(metavar="N", min=1, help="When to stop generating.")] = None,
+    temperature: Annotated[float, Option(metavar="T", min=0, help="When generating: 0 takes the likeliest.")] = 0.0,
+    tokenizer: Annotated[Path | None, Option(metavar="FILE", help="The tokenizer, if not beside the file.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Run a file, with random or given inputs."""
-    text_options = {"chat": chat, "max_new_tokens": max_new_tokens, "temperature": temperature, "tokenizer": tokenizer}
-    if prompt is None:
-        _refuse(text_options, "needs --prompt")
+    """Run a file, on text, an image or a clip, or with random or given tensors."""
+    settings: dict[str, Any] = {
+        "context": tuple(context or ()),
+        "language": language,
+        "threshold": threshold,
+        "chat": chat,
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "tokenizer": tokenizer,
+    }
+    media: dict[str, Any] = {"prompt": tuple(prompt or ()), "image": image, "audio": audio}
+    medium = next((name for name, value in media.items() if value), None)
+    if medium:
+        _refuse({"input": given, "method": method, "profile": profile}, f"does not go with --{medium}")
     else:
-        _refuse({"input": given, "output": output, "method": method, "profile": profile}, "does not go with --prompt")
-    if not profile:
+        _refuse(settings, "needs --prompt, --image or --audio")
+    if profile:
+        _refuse({"json": as_json}, "does not go with --profile")
+    else:
         _refuse({"source": source}, "needs --profile")
-    options.require_writable({"--output": output}, [file, weights, *map(Path, given or ())])
-    if output and files.suffix(output) not in (".npy", ".npz", ".pt"):
+    options.require_writable({"--output": output}, [file, weights, image, audio, tokenizer, *map(Path, given or ())])
+    if output and not medium and files.suffix(output) not in (".npy", ".npz", ".pt"):
         raise PtecError(f"Cannot tell the format of {output}. End its name with .npy, .npz or .pt.")
     reader.read(file)  # A bad file is refused before the slow imports.
-    if prompt is not None:
-        _stream(file, prompt, weights=weights, seed=seed, **text_options)
+    if medium:
+        _use(file, as_json, weights=weights, output=output, seed=seed, **media, **settings)
         return
     from ptec.cli import tensors
     from ptec.runtime.session import Session
 
     session = Session(file, weights, profile=profile)
     chosen = session.method(method)
-    inputs, outputs = _call(session, chosen, given or [], seed or 0)
+    inputs, outputs = _call(session, chosen, given or [], seed or 0, quiet=as_json)
     if output:
         tensors.write(outputs, output)
+    if as_json:
+        _say_json({"method": chosen.name, "outputs": list(map(tensors.as_lists, outputs))})
+    elif output:
         say(f"Wrote {output}")
     if profile:
         _profile(session, chosen, inputs, source)
@@ -71,16 +97,26 @@ def run(
 
 def _refuse(flags: dict[str, Any], reason: str) -> None:
     for name, value in flags.items():
-        if value:
+        if value or (name == "threshold" and value is not None):
             raise PtecError(f"--{name.replace('_', '-')} {reason}.")
 
 
-def _stream(file: Path, prompt: str, **settings: Any) -> None:
-    from ptec.hf.generation import generate
+def _use(file: Path, as_json: bool, **given: Any) -> None:
+    with progress(f"Running {file}") as show:
+        from ptec.hf import uses
 
-    for piece in generate(file, prompt, **settings):
+        answer = uses.answer(uses.Request(file, show_step=show, **given))
+    if as_json:
+        _say_json({"text": "".join(answer.pieces)} if answer.data is None else answer.data)
+        return
+    for piece in answer.pieces:
         say(piece, end="")
     say()
+
+
+def _say_json(data: Any) -> None:
+    """JSON has no NaN or infinity, so those become null."""
+    say(json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None)))
 
 
 def _profile(session: "Session", method: Method, inputs: list[Any], source: str | None) -> None:
@@ -97,7 +133,7 @@ def _profile(session: "Session", method: Method, inputs: list[Any], source: str 
     say(profiling.table("Time by module", profiling.by_module(timings, origins)))
 
 
-def _call(session: "Session", method: Method, texts: list[str], seed: int) -> tuple[list[Any], list[Any]]:
+def _call(session: "Session", method: Method, texts: list[str], seed: int, quiet: bool) -> tuple[list[Any], list[Any]]:
     from ptec.cli import tensors
     from ptec.runtime.inputs import call_text
 
@@ -111,6 +147,8 @@ def _call(session: "Session", method: Method, texts: list[str], seed: int) -> tu
         except RunError as error:
             failures.append(error)
             continue
+        if quiet:
+            return inputs, outputs
         milliseconds = (time.perf_counter() - started) * 1000
         say(printable(f"{call_text(method.name, inputs)} took {milliseconds:,.1f} ms on its first call"))
         for position, value in enumerate(outputs):

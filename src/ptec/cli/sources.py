@@ -88,13 +88,20 @@ def _from_python(path: Path, function: str) -> Model:
     return Model(methods, {name: entry for name, entry in entries.items() if name not in methods})
 
 
-def load(source: str, max_length: int | None = None, trust: bool = False) -> Model:
+def load(
+    source: str, max_length: int | None = None, trust: bool = False, *, like: Path | None = None, **choices: Any
+) -> Model:
+    """`choices` are those of `hf.load`. The file `like` gives those that it records, unless they are given here."""
+    choices = {name: choice for name, choice in choices.items() if choice is not None}
     if source.startswith("hf:"):
-        from ptec import hf
+        from ptec.hf import loading
 
-        return hf.load(source.removeprefix("hf:"), max_length=max_length, trust_remote_code=trust)
+        choices = (loading.recorded_choices(like) if like else {}) | choices
+        return loading.load(source.removeprefix("hf:"), max_length=max_length, trust_remote_code=trust, **choices)
     if max_length is not None or trust:
         raise PtecError("--max-length and --trust-remote-code are for hf: sources. Bound other sizes with --bound.")
+    if choices:
+        raise PtecError(f"--{min(choices).replace('_', '-')} is for hf: sources.")
     if script := python_source(source):
         return _from_python(*script)
     if (kind := files.describe(source)) != files.PT2:

@@ -154,3 +154,10 @@ def write(values: list[Any], path: Path) -> None:
             buffer = io.BytesIO()  # Writing for itself, PyTorch reports a full disk as a failed assertion.
             torch.save(values, buffer)
             file.write(buffer.getbuffer())
+
+
+def as_lists(value: Any) -> Any:
+    """For JSON. A complex number is a pair."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return (torch.view_as_real(value) if value.is_complex() else value).tolist()

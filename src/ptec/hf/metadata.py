@@ -1,4 +1,4 @@
-"""The constant methods that describe a language model."""
+"""The constant methods that describe a model."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ VOCABULARY = "get_vocab_size"
 CACHED = "use_kv_cache"
 DYNAMIC = "enable_dynamic_shape"
 # These are ours.
+TASK = "get_task"
 CHAT_TEMPLATE = "get_chat_template"  # The Jinja text, and then the bos_token and eos_token that it refers to.
 TOKENIZER_DIGEST = "get_tokenizer_sha256"
 TOKENIZER_ORIGINAL = "get_tokenizer_original"  # As JSON, the parts of the tokenizer that its file has in another form.

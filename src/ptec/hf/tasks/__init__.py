@@ -15,7 +15,7 @@ def identify(name: str, config: Any, asked: Task | None) -> tuple[Task, str]:
     if asked:
         attempts = [(asked, architecture), (asked, asked.plain_architecture)]
     else:
-        attempts = [(task, architecture) for task in TASKS.values()]
+        attempts = [(task, architecture) for task in TASKS.values() if not task.only_if_named]
     for task, taken_as in attempts:
         if auto_class := task.auto_class(config, taken_as):
             return task, auto_class

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ptec.api.model import Model
-from ptec.errors import PtecError
 from ptec.hf.hub import Checkpoint
 from ptec.hf.tasks.encoder import Encoder
-from ptec.hf.tasks.task import Task
+from ptec.hf.tasks.task import Options, Task
 
 _HEAD = "ForImageClassification"
 _USUAL_IMAGE_SIZE = 224
@@ -36,9 +35,7 @@ def _auto_class(_config: Any, architecture: str) -> str | None:
     return f"AutoModel{_HEAD}" if architecture.endswith(_HEAD) else None
 
 
-def _build(checkpoint: Checkpoint, auto_class: str, max_length: int | None) -> Model:
-    if max_length:
-        raise PtecError(f"{checkpoint.name} classifies images, so it has no length. Leave out --max-length.")
+def _build(checkpoint: Checkpoint, auto_class: str, _options: Options) -> Model:
     model = checkpoint.model(auto_class)
     size = _image_size(model.config, checkpoint.settings("preprocessor_config.json"))
     shape = (1, getattr(model.config, "num_channels", 3), *size)
@@ -46,4 +43,4 @@ def _build(checkpoint: Checkpoint, auto_class: str, max_length: int | None) -> M
     return _ImageClassifier(model).exported([(torch.randn(shape, generator=random),) for _ in range(2)])
 
 
-TASK = Task("image", _auto_class, _build, _HEAD)
+TASK = Task("image", _auto_class, _build, _HEAD, options=())

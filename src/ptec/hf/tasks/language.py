@@ -12,7 +12,7 @@ from ptec import frontend
 from ptec.api.model import Model, Trial
 from ptec.hf import hub, metadata, reference, tokenizer
 from ptec.hf.state.attention import Cache, Step, cached_attention
-from ptec.hf.tasks.task import Task, length_of, refusal
+from ptec.hf.tasks.task import Options, Task, length_of, refusal
 
 CHUNK_LENGTH = 128  # A longer chunk of the prompt is no faster, and needs more memory.
 _DEFAULT_LENGTH = 2048
@@ -116,9 +116,9 @@ def _auto_class(config: Any, architecture: str) -> str | None:
     return "AutoModelForCausalLM" if is_causal else None
 
 
-def _build(checkpoint: hub.Checkpoint, auto_class: str, max_length: int | None) -> Model:
+def _build(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -> Model:
     original = checkpoint.model(auto_class)
-    length = length_of(checkpoint.name, original, max_length, _DEFAULT_LENGTH)
+    length = length_of(checkpoint.name, original, options.max_length, _DEFAULT_LENGTH)
     loaded = checkpoint.tokenizer()
     _fix_frequencies(original)
     decoder = _Decoder(original, length, 0 if loaded is None else len(loaded)).eval()

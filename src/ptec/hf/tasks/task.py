@@ -8,17 +8,27 @@ from ptec.errors import ShapeError, UnsupportedError
 from ptec.hf.hub import Checkpoint
 
 
+class Options(NamedTuple):
+    """What the user chose. Each is None unless it was given."""
+
+    max_length: int | None = None
+    max_batch: int | None = None
+    cache: str | None = None
+
+
 class Task(NamedTuple):
     name: str
     # From a configuration and an architecture's name: the class that loads the model, or None if not for this task.
     auto_class: Callable[[Any, str], str | None]
-    build: Callable[[Checkpoint, str, int | None], Model]  # With that class, and the maximum length if one is given.
+    build: Callable[[Checkpoint, str, Options], Model]  # With that class.
     plain_architecture: str  # What a model of another architecture is taken as, if the user names this task.
+    options: tuple[str, ...] = ("max_length",)  # Those that mean something for it. The others are refused.
+    only_if_named: bool = False
 
 
 def refusal(name: str, cause: str) -> UnsupportedError:
     return UnsupportedError(
-        f"hf: takes text encoders, image classifiers and causal language models, but {name} {cause}. Load it in Python "
+        f"hf: has no recipe for {name}, which {cause}. Load it in Python "
         "and call ptec.compile(model, example_inputs, dynamic_shapes=...)."
     )
 

@@ -9,7 +9,7 @@ from torch.export import Dim
 from ptec.api.model import Model
 from ptec.hf import hub, tokenizer
 from ptec.hf.tasks.encoder import Encoder
-from ptec.hf.tasks.task import Task, length_of
+from ptec.hf.tasks.task import Options, Task, length_of
 
 _DEFAULT_LENGTH = 512
 _MOST_TEXTS = 8
@@ -49,9 +49,9 @@ def _exported(model: Any, max_length: int) -> Model:
     return _TextEncoder(model).exported(calls, (dims,) * len(calls[0]))
 
 
-def _build(checkpoint: hub.Checkpoint, auto_class: str, max_length: int | None) -> Model:
+def _build(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -> Model:
     original = checkpoint.model(auto_class)
-    length = length_of(checkpoint.name, original, max_length, _DEFAULT_LENGTH)
+    length = length_of(checkpoint.name, original, options.max_length, _DEFAULT_LENGTH)
     loaded = checkpoint.tokenizer()
     model = _exported(original, length)
     tokenizer.attach(model, checkpoint.name, loaded, has_runner=False)
