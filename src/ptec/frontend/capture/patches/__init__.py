@@ -4,11 +4,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from ptec.frontend.capture.patches.constraints import proving_constraints
+from ptec.frontend.capture.patches.least_squares import least_squares_shapes
 from ptec.frontend.capture.patches.recurrent import whole_recurrent_layers
 from ptec.frontend.capture.patches.strides import free_strides
 from ptec.frontend.capture.patches.tracing import quiet, whole_stacks
 
-_FOR_EVERY_MODEL = (whole_recurrent_layers, proving_constraints, free_strides, whole_stacks, quiet)
+_FOR_EVERY_MODEL = (
+    whole_recurrent_layers,
+    least_squares_shapes,
+    proving_constraints,
+    free_strides,
+    whole_stacks,
+    quiet,
+)
 
 
 @contextmanager
