@@ -65,7 +65,7 @@ class Builder(Inserter):
 
     def expand(self, x: Value, shape: Iterable[Dim]) -> Value:
         shape = tuple(shape)
-        x = self.with_rank(x, len(shape))
+        x = self.with_ones(self.with_rank(x, len(shape)), shape)
         x = self.conform(x, [1 if ours == 1 else theirs for ours, theirs in zip(x.shape, shape, strict=True)])
         return x if x.shape == shape else self.build(movement.EXPAND, x, shape=shape)
 
@@ -146,9 +146,19 @@ class Builder(Inserter):
         xs = [x if isinstance(x, Value) else self.scalar(x, dtype) for x in operands]
         assert all(x.dtype is dtype for x in xs[op is elementwise.WHERE :]), f"{op} of {xs}"
         shape = elementwise.broadcast_shape(*(x.shape for x in xs))
-        xs = [self._stretched(x, shape) for x in xs]
+        xs = [self._stretched(self.with_ones(x, shape), shape) for x in xs]
         self.broadcast([x.shape for x in xs])
         return self.build(op, *xs, **attrs)
+
+    def with_ones(self, x: Value, shape: Shape) -> Value:
+        """`x` with a plain 1 for each size that stands for one. If that is 0 instead, the result is empty too."""
+        for axis in range(-x.rank, 0):
+            ours, theirs = x.shape[axis], shape[axis]
+            if elementwise.stands_for_one(ours, theirs):
+                self.guard(any_of(equal(ours, 1), equal(theirs, 0)), "an empty axis cannot be broadcast")
+                x = self.pad(x, [(0, 1 - ours), *[(0, 0)] * (-axis - 1)])
+                x = self.respell(x, with_dim(x.shape, x.rank + axis, 1))
+        return x
 
     def _stretched(self, x: Value, shape: Shape) -> Value:
         """Export takes a size such as min(2, n) for fixed. On a call where it is 1 instead, eager broadcasts it."""
@@ -160,11 +170,11 @@ class Builder(Inserter):
         return x
 
     def broadcast(self, shapes: Sequence[Shape]) -> Shape:
-        """The shape that all of `shapes` are checked to broadcast to."""
+        """The shape that all of `shapes` are checked to broadcast to. `expand` takes each tensor there."""
         result = elementwise.broadcast_shape(*shapes)
         for shape in shapes:
             for ours, theirs in zip(reversed(shape), reversed(result), strict=False):
-                if ours != 1:
+                if ours != 1 and not elementwise.stands_for_one(ours, theirs):
                     self.guard_same(ours, theirs)
         return result
 
@@ -222,6 +232,8 @@ class Builder(Inserter):
             matrix = self.reshape(b, b.shape[-2:])
             return self.linear(self.with_rank(a, rank), matrix if transpose_b else self.transpose(matrix, 0, 1))
         self.guard_same(a.shape[-1], b.shape[-1 if transpose_b else -2])
+        batch = elementwise.broadcast_shape(a.shape[:-2], b.shape[:-2])
+        a, b = (self._stretched(self.with_ones(x, batch + x.shape[-2:]), batch + x.shape[-2:]) for x in (a, b))
         self.broadcast([a.shape[:-2], b.shape[:-2]])
         a, b = self._never_empty(a, b, -1 if transpose_b else -2)
         return self.build(layers.MATMUL, self.with_rank(a, rank), self.with_rank(b, rank), transpose_b=transpose_b)
@@ -240,7 +252,8 @@ class Builder(Inserter):
         heads = elementwise.broadcast_shape(k.shape[1:2], v.shape[1:2])
         k = self.expand(k, (q.shape[0], *heads, k.shape[2], q.shape[3]))
         v = self.expand(v, (*k.shape[:3], v.shape[3]))
-        given = masks.given
-        self.broadcast([(*q.shape[:3], k.shape[2]), *(mask.shape for mask in given.values())])
+        scores = (*q.shape[:3], k.shape[2])
+        given = {name: self.with_ones(mask, scores) for name, mask in masks.given.items()}
+        self.broadcast([scores, *(mask.shape for mask in given.values())])
         operands = (q, k, v, *given.values())
         return self.build(layers.ATTENTION, *operands, scale=float(scale), masks=tuple(given), causal=causal, safe=safe)

@@ -11,9 +11,14 @@ from ptec.ir import NoAttributes, Op, TensorType, Trait, Value
 from ptec.ir.graph import Attrs
 from ptec.ops.attributes import Cast, Clamp, Elu, Gelu, LeakyRelu
 from ptec.ops.weight import to_torch
-from ptec.shapes import Dim, Shape
+from ptec.shapes import Dim, Expr, Shape, upper
 
 BY_NAME: dict[str, Op] = {}
+
+
+def stands_for_one(size: Dim, other: Dim) -> bool:
+    """Whether `size` is broadcast to `other` as a 1, like that of `x[:1]`, which is 1 unless `x` is empty."""
+    return isinstance(size, Expr) and size.hi == 1 < upper(other)
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
@@ -22,7 +27,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     result: list[Dim] = [1] * rank
     for shape in shapes:
         for axis, dim in enumerate(shape, rank - len(shape)):
-            if dim != 1 and (result[axis] == 1 or isinstance(dim, int)):
+            if dim != 1 and (result[axis] == 1 or isinstance(dim, int) or stands_for_one(result[axis], dim)):
                 result[axis] = dim
     return tuple(result)
 

@@ -74,7 +74,13 @@ def _multiply(b: Importer, x: _Operand, y: _Operand, kept: set[Hashable]) -> _Op
 
 def contract(b: Importer, tensors: Sequence[Value], inputs: Sequence[Labels], output: Labels) -> Value:
     """Sums the product of `tensors` over the labels not in `output`. The pair with the smallest result goes first."""
-    operands = [_labelled(b, b.cast(x, b.dtype), labels) for x, labels in zip(tensors, inputs, strict=True)]
+    pairs = list(zip(tensors, inputs, strict=True))
+    full: dict[Hashable, Dim] = {}
+    for x, labels in pairs:
+        for label, size in zip(labels, x.shape, strict=True):
+            full[label] = max(full.get(label, size), size, key=shapes.upper)
+    pairs = [(b.with_ones(x, tuple(map(full.__getitem__, labels))), labels) for x, labels in pairs]
+    operands = [_labelled(b, b.cast(x, b.dtype), labels) for x, labels in pairs]
 
     def needed_after(pair: tuple[int, int]) -> set[Hashable]:
         return {*output, *(label for at, other in enumerate(operands) if at not in pair for label in other.labels)}
