@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import ptec
+from tests.support import assert_same
 
 VOCABULARY = 320
 DECODER = {
@@ -48,3 +49,11 @@ def saved(folder, architecture, **settings):
 def compile_to(source, path, weights=None, **options):
     ptec.compile(source, **options).save(path, weights=weights)
     return path
+
+
+def assert_follows(method, model, lengths):
+    tokens = torch.randint(VOCABULARY, (1, sum(lengths)), generator=torch.Generator().manual_seed(len(lengths)))
+    want, start = model(tokens).logits, 0
+    for chunk in tokens.split(lengths, dim=1):
+        assert_same(method(chunk, torch.tensor([start])), [want[:, start + chunk.shape[1] - 1]])
+        start += chunk.shape[1]

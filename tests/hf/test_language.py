@@ -15,7 +15,7 @@ from ptec.hf import metadata
 from ptec.hf.generation import LanguageModel, generate
 from ptec.recipes import RECIPES
 from tests.hf import models
-from tests.hf.models import DECODER, VOCABULARY, compile_to, saved
+from tests.hf.models import DECODER, VOCABULARY, assert_follows, compile_to, saved
 from tests.support import Loaded, assert_same, compiled, instructions
 
 WINDOWED = {**DECODER, "head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -45,14 +45,6 @@ def llama(tmp_path_factory):
 def greedy(model, text, count):
     prompt = models.tokenizer()(text, return_tensors="pt").input_ids
     return model.generate(prompt, max_new_tokens=count, do_sample=False)[0, prompt.shape[1] :].tolist()
-
-
-def assert_follows(method, model, lengths):
-    tokens = torch.randint(VOCABULARY, (1, sum(lengths)), generator=torch.Generator().manual_seed(len(lengths)))
-    want, start = model(tokens).logits, 0
-    for chunk in tokens.split(lengths, dim=1):
-        assert_same(method(chunk, torch.tensor([start])), [want[:, start + chunk.shape[1] - 1]])
-        start += chunk.shape[1]
 
 
 @pytest.mark.parametrize("architecture", FAMILIES)
@@ -268,7 +260,7 @@ def test_other_programs_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        ("MambaForCausalLM", {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1}),
+        ("RwkvForCausalLM", {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2}),
         ("Gemma3ForCausalLM", {**WINDOWED, "use_bidirectional_attention": True}),
     ],
 )

@@ -52,14 +52,14 @@ class LanguageModel:
         random.manual_seed(random.seed() if seed is None else seed % 2**64)
         tokens, start = prompt, 0
         while start + len(tokens) <= self.max_length:
-            token = _sample(self.logits(tokens, start), temperature, random)
+            token = sample(self.logits(tokens, start), temperature, random)
             if token in self.constants.get(metadata.EOS, ()):
                 return
             yield token
             tokens, start = [token], start + len(tokens)
 
 
-def _sample(logits: Tensor, temperature: float, random: torch.Generator) -> int:
+def sample(logits: Tensor, temperature: float, random: torch.Generator) -> int:
     if not logits.max().isfinite():
         raise PtecError("The model gave logits that are not numbers. Compare it with eager by `ptec check`.")
     if temperature == 0:
@@ -121,7 +121,7 @@ def _encode(codec: Any, prompt: str, chat: bool, model: LanguageModel) -> list[i
     return tokens
 
 
-def _pieces(codec: Any, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+def pieces(codec: Any, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
     """A character may take several tokens, and a token's text may depend on those before it."""
     new_stream = partial(hub.require("tokenizers.decoders").DecodeStream, skip_special_tokens=True)
     stream = new_stream(ids=prompt)
@@ -157,4 +157,4 @@ def generate(
     codec = _read_tokenizer(path, tokenizer, model.constants)
     tokens = _encode(codec, prompt, chat, model)
     most = model.max_length if max_new_tokens is None else min(max_new_tokens, model.max_length)
-    return _pieces(codec, tokens, itertools.islice(model.continuation(tokens, temperature, seed), most))
+    return pieces(codec, tokens, itertools.islice(model.continuation(tokens, temperature, seed), most))

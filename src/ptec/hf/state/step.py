@@ -1,0 +1,60 @@
+"""One call of a model, as its layers with state see it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptec.hf.state.storage import Cache
+
+CURRENT: ContextVar["Step | None"] = ContextVar("step", default=None)
+
+
+def bounded(size: Tensor, most: int) -> Any:
+    number = size.item()
+    torch._check(number >= 1)
+    torch._check(number <= most)
+    return number
+
+
+class Step:
+    """On `length` tokens from the position `start`."""
+
+    def __init__(self, cache: Cache, start: Tensor, length: int) -> None:
+        self.cache, self.start, self.end = cache, start, start + length
+        self.positions = torch.arange(length) + start
+        self.shared: dict[Any, Any] = {}  # What one layer has worked out, and another may use.
+        self._uses: Counter[str] = Counter()
+        torch._check(start.item() >= 0)
+        self.filled = bounded(self.end, cache.max_length)
+
+    def next_name(self, kind: str) -> str:
+        """Layers are told apart by their order, so one that runs twice has two states."""
+        self._uses[kind] += 1
+        return f"{kind}_{self._uses[kind] - 1}"
+
+    def mixed(self, result: Tensor) -> Tensor:
+        """Each layer with state passes its result, with the tokens first, through here."""
+        return result
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Not every model hands its keyword arguments down to its layers, so they find the step here."""
+        token = CURRENT.set(self)
+        try:
+            yield
+        finally:
+            CURRENT.reset(token)
+
+
+class Probe(Step):
+    """Cuts each known path from the first token to the others, and marks that token with NaN to show any other path."""
+
+    def mixed(self, result: Tensor) -> Tensor:
+        marked = torch.ones_like(result)
+        marked[: min(1, len(result) - 1)] = torch.nan  # A layer may give only the last token's result.
+        return marked
