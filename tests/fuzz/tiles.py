@@ -13,6 +13,8 @@ SMALL = Profile(
     block_bytes=64,
     row_step=2,
     least_window_bytes=1,
+    cut_bytes=0,
+    delegate_weight_bytes=0,
 )
 
 

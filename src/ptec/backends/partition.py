@@ -14,6 +14,8 @@ from ptec.target import Target
 
 # Why the backend cannot take a node, or None if it can.
 Refusal = Callable[[Node], str | None]
+# Cuts runs of consecutive nodes, each of which could be one delegate, into the pieces that will be.
+Cutter = Callable[[Function, Target, list[list[Node]]], list[list[Node]]]
 
 _BOOKKEEPING: tuple[Op, ...] = (
     *(ops.GUARD, ops.ITEM, ops.BIND, ops.IF, ops.LOOP, ops.WHILE),
@@ -28,7 +30,7 @@ class Group(Protocol):
         """False if the node must start a new group. The first is always taken."""
 
     def call(self, nodes: list[Node], needed: set[Value]) -> tuple[Node, list[Value]]:
-        """A node that does the work of `nodes`, and the values that its outputs replace: at least those `needed`."""
+        """A node that does the work of some of its nodes, and the values that it replaces: at least those `needed`."""
 
 
 class _Grouping:
@@ -68,12 +70,12 @@ def _note_fallback(function: Function, node: Node, reason: str) -> None:
         function.fallbacks.append(Fallback(name, reason, node.origin))
 
 
-def _trimmed(nodes: list[Node]) -> list[Node]:
+def _trimmed(nodes: list[Node], is_view: Callable[[Node], bool] = is_free) -> list[Node]:
     """Without the views of their results, which are free outside and copies inside. Those are moved after them."""
     after = nodes[-1].next
     members = dict.fromkeys(nodes)
     for node in reversed(nodes):
-        if is_free(node) and not any(user in members for user in node.output.users):
+        if is_view(node) and not any(user in members for user in node.output.users):
             del members[node]
             node.move_before(after)
             after = node
@@ -91,7 +93,9 @@ def _call_instead(group: Group, nodes: list[Node]) -> None:
         old.replace_with(new)
 
 
-def _partition(function: Function, block: Block, reasons: dict[Node, str | None], grouping: _Grouping) -> None:
+def _grouped(
+    function: Function, block: Block, reasons: dict[Node, str | None], grouping: _Grouping
+) -> dict[Group, list[Node]]:
     for node in list(block):
         if reason := reasons[node]:
             _note_fallback(function, node, reason)
@@ -100,18 +104,36 @@ def _partition(function: Function, block: Block, reasons: dict[Node, str | None]
             grouping.leave(node)
         else:
             grouping.take(node)
-    for group, members in grouping.groups:
-        if members and (nodes := _trimmed(list(members))):
-            _call_instead(group, nodes)
+    return {group: nodes for group, members in grouping.groups if members and (nodes := _trimmed(list(members)))}
 
 
-def partition(new_refusal: Callable[[Function, Target], Refusal], new_group: Callable[[Function], Group]) -> Pass:
+def _without_outer_reshapes(nodes: list[Node]) -> list[Node]:
+    """A reshape at a cut is free outside. Those at the start are moved before the others."""
+    inner: dict[Node, None] = {}
+    for node in nodes:
+        if node.op is not ops.RESHAPE or node.inputs[0].node in inner:
+            inner[node] = None
+        elif inner:
+            node.move_before(next(iter(inner)))
+    return _trimmed(list(inner), lambda node: node.op is ops.RESHAPE) if inner else []
+
+
+def partition(
+    new_refusal: Callable[[Function, Target], Refusal], new_group: Callable[[Function], Group], cut: Cutter
+) -> Pass:
     """The pass that delegates. It notes the reason for each node that stays outside."""
 
     def run(function: Function, target: Target) -> None:
         refusal = new_refusal(function, target)
         reasons = {node: refusal(node) for node in function.body.walk()}
+        groups: dict[Node, Group] = {}
+        runs: list[list[Node]] = []
         for block in function.body.blocks():
-            _partition(function, block, reasons, _Grouping(lambda: new_group(function)))
+            for group, nodes in _grouped(function, block, reasons, _Grouping(lambda: new_group(function))).items():
+                groups |= dict.fromkeys(nodes, group)
+                runs.append(nodes)
+        for piece in cut(function, target, runs):
+            if nodes := _without_outer_reshapes(piece):
+                _call_instead(groups[nodes[0]], nodes)
 
     return Pass("partition", run)

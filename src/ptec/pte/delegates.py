@@ -46,6 +46,21 @@ class Interface(NamedTuple):
     dynamic_layers: frozenset[tuple[str, str | None]] = frozenset()
 
 
+def unwrapped(blob: Data, budget: flatbuffer.Budget) -> tuple[flatbuffer.Buffer, int]:
+    """The flatbuffer in one of XNNPACK's blobs, and how many bytes of weights follow it."""
+    start, size, inline_bytes = 0, blob.size, 0
+    if blob.size >= _HEADER.size:
+        magic, *layout = _HEADER.unpack(blob.head(_HEADER.size))
+        if magic == b"XH00":
+            start, size, inline_bytes = layout
+    end = min(start + size, blob.size)
+    budget.spend(end >> 12)  # Segments may overlap, so the file's size does not bound this.
+    encoded = blob.head(end)[start:]
+    if bytes(encoded[4:8]) not in (b"XN00", b"XN01"):
+        raise MalformedError("it is not an XNNPACK graph")
+    return encoded, min(inline_bytes, blob.size - end)
+
+
 class Interfaces:
     """Reads each distinct blob of one file once."""
 
@@ -65,16 +80,7 @@ class Interfaces:
         return self._known[blob.digest]
 
     def _read(self, blob: Data) -> Interface:
-        start, size, inline_bytes = 0, blob.size, 0
-        if blob.size >= _HEADER.size:
-            magic, *layout = _HEADER.unpack(blob.head(_HEADER.size))
-            if magic == b"XH00":
-                start, size, inline_bytes = layout
-        end = min(start + size, blob.size)
-        self._budget.spend(end >> 12)  # Segments may overlap, so the file's size does not bound this.
-        encoded = blob.head(end)[start:]
-        if bytes(encoded[4:8]) not in (b"XN00", b"XN01"):
-            raise MalformedError("it is not an XNNPACK graph")
+        encoded, inline_bytes = unwrapped(blob, self._budget)
         graph = flatbuffer.parse(_GRAPH, encoded, budget=self._budget)
         members = [entry["value"][1] for entry in graph["xvalues"] or () if entry["value"]]
         tensors = [member.get("tensor") or member for member in members]
@@ -92,7 +98,7 @@ class Interfaces:
             frozenset(keys.values()),
             filters=frozenset(keys[index] for index in filters if index in keys),
             has_halves=any(weight["datatype"] == _FLOAT16 for weight in weights),
-            inline_bytes=min(inline_bytes, blob.size - end),
+            inline_bytes=inline_bytes,
             dynamic_layers=frozenset(self._dynamic_layers(encoded, tensors, keys)),
         )
 

@@ -10,6 +10,7 @@ from ptec import target
 from ptec.analysis import app_memory
 from ptec.analysis.occupancy import occupancy
 from ptec.analysis.structure import structure_faults
+from ptec.analysis.xnnpack_memory import Heap, Heaps
 from ptec.errors import BadFileError
 from ptec.flatbuffer import Budget, MalformedError
 from ptec.notes import BufferNote, MethodNotes
@@ -36,7 +37,7 @@ def describe(executable: Executable, notes: Notes | None = None, *, name: str = 
 
 
 def survey(executable: Executable, notes: Notes, name: str) -> Survey:
-    interfaces, budget = Interfaces(), Budget()
+    interfaces, heaps, budget = Interfaces(), Heaps(), Budget()
     methods, buffers = [], []
     for method in executable.methods:
         known = notes.get(method.name)
@@ -47,7 +48,7 @@ def survey(executable: Executable, notes: Notes, name: str) -> Survey:
         except MalformedError as error:
             cause = printable(f"in {method.name}, {error}")
             raise BadFileError(f"Cannot inspect {name}: it is corrupted ({cause}). Run `ptec verify` on it.") from None
-        methods.append(_method(method, known or MethodNotes(), buffers[-1]))
+        methods.append(_method(method, known or MethodNotes(), buffers[-1], heaps.of(method)))
     size = executable.stored.size if executable.stored else writer.file_size(executable)
     description = {
         "size": size,
@@ -105,7 +106,8 @@ def _backends(executable: Executable) -> list[Json]:
     return [{"name": name, "delegates": count} for name, count in sorted(counts.items())]
 
 
-def _method(method: Method, notes: MethodNotes, buffers: list[BufferNote]) -> Json:
+def _method(method: Method, notes: MethodNotes, buffers: list[BufferNote], heap: Heap) -> Json:
+    memory = _memory(method)
     kinds = Counter(map(type, method.instructions))
     fallbacks = Counter((item.operation, item.reason, str(item.origin)) for item in notes.fallbacks)
     by_arena: dict[int, list[BufferNote]] = {}
@@ -121,7 +123,9 @@ def _method(method: Method, notes: MethodNotes, buffers: list[BufferNote]) -> Js
         "arenas": [
             _arena(number, size, by_arena.get(number, []), notes) for number, size in enumerate(method.arenas, 1)
         ],
-        "memory": _memory(method),
+        "memory": memory,
+        "xnnpack": heap._asdict(),
+        "working_memory": memory["total"] + sum(heap),
         "fallbacks": [
             {"operation": operation, "reason": reason, "origin": origin, "count": count}
             for (operation, reason, origin), count in fallbacks.items()

@@ -39,6 +39,8 @@ def summary(executable: Executable, notes: Notes | None = None) -> str:
         if method["kernel_calls"] or method["delegate_calls"]:
             lines.append(f"    {calls_text(method)}")
         lines += [f"    arena {arena['id']}: {arena_text(arena)}" for arena in method["arenas"] if arena["size"]]
+        if workspace := method["xnnpack"]["workspace"]:
+            lines.append(f"    XNNPACK's workspace: about {size_text(workspace)}")
         outside: Counter[str] = Counter()
         for fallback in method["fallbacks"]:
             outside[fallback["operation"]] += fallback["count"]

@@ -7,6 +7,8 @@
 #include <executorch/runtime/backend/interface.h>
 #include <executorch/runtime/platform/runtime.h>
 
+#include <malloc.h>
+
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -19,7 +21,7 @@ namespace aten = executorch::aten;
 
 namespace {
 
-enum Command { kLoad, kCall, kDrop };
+enum Command { kLoad, kCall, kDrop, kHeap };
 enum Loader { kFile, kMmap, kBuffer };
 enum Kind { kNone, kTensor, kInt, kDouble, kBool, kString };
 
@@ -207,6 +209,13 @@ class LoadedProgram {
   std::unique_ptr<Module> module_;
 };
 
+// Answers with the status, and then the bytes that are allocated.
+void put_heap() {
+  const auto heap = mallinfo();
+  put(Error::Ok);
+  put(int64_t{heap.uordblks} + heap.hblkhd);
+}
+
 // Dying of the signal would make the emulator leave a core dump in the user's folder.
 void exit_with(int signal) { std::_Exit(128 + signal); }
 
@@ -232,5 +241,6 @@ int main() {
     if (command == kLoad) put(programs[id].load());
     if (command == kCall) programs.at(id).call();
     if (command == kDrop) programs.erase(id);
+    if (command == kHeap) put_heap();
   }
 }

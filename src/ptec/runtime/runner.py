@@ -21,7 +21,7 @@ from ptec.runtime.log import RunError, cause
 
 LOADERS = ("file", "mmap", "buffer")
 
-_LOAD, _CALL, _DROP = range(3)
+_LOAD, _CALL, _DROP, _HEAP = range(4)
 _NONE, _TENSOR, _INT, _DOUBLE, _BOOL, _STRING = range(6)
 _SIGNAL_BASE = 128
 _DIRTY_MEMORY = {"MALLOC_PERTURB_": "165"}  # A read of uninitialized memory then goes wrong every time.
@@ -129,6 +129,11 @@ class Runner:
             if isinstance(given, torch.Tensor) and _encoded(after) != before:
                 given.detach().copy_(after)
         return outputs
+
+    def heap_bytes(self) -> int:
+        """What the runtime has allocated and not freed, up to 2 GiB."""
+        self._ask(_ints(_HEAP, 0))
+        return self._int()
 
     def _logged(self) -> str:
         self._log.seek(0)

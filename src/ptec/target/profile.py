@@ -18,6 +18,10 @@ class Profile:
     # Enough rows that reading the weights again for each block costs nothing, and whole tiles of 4, 6 or 7.
     row_step: int = 252
 
+    # Cutting delegates
+    cut_bytes: int = 1 << 15  # A cut must save this much working memory.
+    delegate_weight_bytes: int = 1 << 23  # A delegate may have this much, which is held twice while it loads.
+
     # Choosing between two forms
     widest_dot: int = 4096  # A row up to this wide is summed by a product with ones.
     most_patch_bytes: int = 1 << 26  # Of a convolution that runs as a product, since its weights vary.

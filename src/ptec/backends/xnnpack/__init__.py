@@ -4,6 +4,7 @@ from ptec.backends.backend import Backend
 from ptec.backends.partition import Refusal, partition
 from ptec.backends.tiling import attention, rows
 from ptec.backends.xnnpack import exactness, legalize, nodes, schema
+from ptec.backends.xnnpack.cuts import cut
 from ptec.backends.xnnpack.group import XnnpackGroup
 from ptec.backends.xnnpack.integer.activations import use_integer_kernels
 from ptec.backends.xnnpack.poison import keep_nan_in_products
@@ -29,6 +30,6 @@ XNNPACK = Backend(
         Pass("use integer kernels", use_integer_kernels),
         SCHEDULE,
         CHECK_SIZES,
-        partition(_refusal, XnnpackGroup),
+        partition(_refusal, XnnpackGroup, cut),
     ),
 )
