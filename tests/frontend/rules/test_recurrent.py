@@ -3,7 +3,6 @@ import torch
 from torch import nn
 from torch.export import Dim, _patches
 
-import ptec
 from tests.support import Loaded, assert_same, check, compiled, exported, instructions
 
 batch, steps = Dim("batch", min=1, max=4), Dim("steps", min=1, max=9)
@@ -72,18 +71,3 @@ def test_exporting_leaves_pytorch_as_it_was():
     exported(model, (x,), [{0: steps}])
     assert torch.equal(model(x)[0], before[0])
     assert torch.ops.aten.gru.input.py_kernels == before[1]
-
-
-@pytest.mark.parametrize("enforce_sorted", [False, True])
-def test_a_packed_sequence_is_refused(enforce_sorted):
-    class Packed(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.lstm = nn.LSTM(3, 4)
-
-        def forward(self, x, lengths):
-            packed = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=enforce_sorted)
-            return nn.utils.rnn.pad_packed_sequence(self.lstm(packed)[0])[0]
-
-    with pytest.raises(ptec.PtecError, match=r"(?i)packed sequences cannot be compiled.*padded"):
-        ptec.compile(Packed().eval(), (torch.randn(5, 2, 3), torch.tensor([5, 3])))

@@ -4,10 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from ptec import shapes
 from ptec.errors import UnsupportedError
-from ptec.frontend.capture.patches.recurrent import PACKED_ADVICE
 from ptec.frontend.importer.calls import Importer
 from ptec.frontend.importer.registry import rule
+from ptec.frontend.rules.helpers.axes import flat
+from ptec.frontend.rules.indexing import nonzero
+from ptec.frontend.rules.scans import running_sum
 from ptec.ir import Value
 from ptec.shapes import Dim
 
@@ -48,8 +51,13 @@ _CELLS: dict[str, _Cell] = {
 }
 
 
-def _sweep(b: Importer, cell: _Cell, x: Value, states: list[Value], weights: _Weights, back: bool) -> Sequence[Value]:
-    """One direction of one layer, over [steps, batch, width]. Gives all hidden states, then the last states."""
+def _sweep(
+    b: Importer, cell: _Cell, x: Value, states: list[Value], weights: _Weights, back: bool, alive: Value | None
+) -> Sequence[Value]:
+    """One direction of one layer, over [steps, batch, width]. Gives all hidden states, then the last states.
+
+    A sequence keeps its states through the steps at which it is not `alive`.
+    """
     steps = x.shape[0]
     projected = b.linear(x, weights.input, weights.input_bias)
 
@@ -58,6 +66,9 @@ def _sweep(b: Importer, cell: _Cell, x: Value, states: list[Value], weights: _We
         from_hidden = b.linear(states[0], weights.hidden, weights.hidden_bias)
         hidden, *others = cell(b, b.slice(projected, 0, at, 1), from_hidden, states)
         hidden = b.linear(hidden, weights.projection) if weights.projection else hidden
+        if alive:
+            moves = b.slice(alive, 0, at, 1)
+            hidden, *others = (b.where(moves, new, old) for new, old in zip((hidden, *others), states, strict=True))
         return [b.write_slice(outputs, hidden, 0, at), hidden, *others]
 
     return b.loop(steps, [b.empty((steps, *states[0].shape[1:]), x.dtype), *states], step)
@@ -73,7 +84,9 @@ def _grouped(parameters: list[Any], count: int, has_biases: bool) -> list[_Weigh
     return [_Weights(*(group if has_biases else [*group[:2], None, None, *group[2:]])) for group in groups]
 
 
-def _layers(cell: _Cell, b: Importer, x: Value, state: Any, parameters: list[Value], *options: Any) -> list[Value]:
+def _layers(
+    cell: _Cell, b: Importer, x: Value, state: Any, parameters: list[Value], *options: Any, alive: Value | None = None
+) -> list[Value]:
     has_biases, layer_count, dropout, training, bidirectional, batch_first = options
     x = b.transpose(x, 0, 1) if batch_first else x
     first = [b.conform(s, (s.shape[0], x.shape[1], s.shape[2])) for s in _listed(state)]
@@ -85,10 +98,23 @@ def _layers(cell: _Cell, b: Importer, x: Value, state: Any, parameters: list[Val
         sweeps = []
         for index in range(layer * directions, (layer + 1) * directions):
             states = [b.slice(s, 0, index, 1) for s in first]
-            sweeps.append(_sweep(b, cell, x, states, weights[index], back=bool(index % directions)))
+            sweeps.append(_sweep(b, cell, x, states, weights[index], bool(index % directions), alive))
         x = b.concat([sweep[0] for sweep in sweeps], -1)
         last += [sweep[1:] for sweep in sweeps]
     return [b.transpose(x, 0, 1) if batch_first else x, *(b.concat(states, 0) for states in zip(*last, strict=True))]
+
+
+def _packed_layers(cell: _Cell, b: Importer, data: Value, batch_sizes: Value, state: Any, *rest: Any) -> list[Value]:
+    """The sequences are laid side by side again, so that every step has the same shape."""
+    batch = _listed(state)[0].shape[1]
+    first = b.item(b.slice(batch_sizes, 0, 0, 1))
+    b.guard(shapes.equal(first, batch), "the initial state must have a row for each packed sequence")
+    sizes, columns = b.unsqueeze(batch_sizes, 1), b.arange(batch)
+    alive = b.elementwise("lt", columns, sizes)
+    rows = b.where(alive, b.add(b.sub(running_sum(b, sizes, 0), sizes), columns), 0)
+    output, *last = _layers(cell, b, b.take(data, 0, rows), state, *rest, False, alive=b.unsqueeze(alive, -1))
+    places = b.reshape(nonzero(b, flat(b, alive)), data.shape[:1])
+    return [b.take(b.reshape(output, (alive.numel, output.shape[-1])), 0, places), *last]
 
 
 def _one_step(cell: _Cell, b: Importer, x: Value, state: Any, *parameters: Any) -> Any:
@@ -100,9 +126,10 @@ def _one_step(cell: _Cell, b: Importer, x: Value, state: Any, *parameters: Any) 
 
 for _name, _cell in _CELLS.items():
     rule(f"{_name}.input")(partial(_layers, _cell))
+    rule(f"{_name}.data")(partial(_packed_layers, _cell))
     rule(f"{_name}_cell")(partial(_one_step, _cell))
 
 
-@rule("_pack_padded_sequence", "_pad_packed_sequence", *(f"{name}.data" for name in _CELLS))
+@rule("_pack_padded_sequence", "_pad_packed_sequence")
 def packed(b: Importer, *_: Any) -> None:
-    raise UnsupportedError(PACKED_ADVICE)
+    raise UnsupportedError("torch.export gives packed sequences wrong shapes; export the model with ptec.export")

@@ -16,6 +16,8 @@ from torch._decomp import global_decomposition_table
 from torch._dynamo import config as dynamo_config
 from torch._subclasses.fake_tensor import is_fake
 
+from ptec.frontend.capture.patches.packed import check_batch
+
 PACKED_ADVICE = "packed sequences cannot be compiled; run the layer on the padded batch, and pick outputs by length"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -35,17 +37,31 @@ def _stand_in(op: Any) -> Any:
     return shapes_only
 
 
+def _packed_stand_in(op: Any) -> Any:
+    def shapes_only(data: Tensor, batch_sizes: Tensor, state: Any, weights: list[Tensor], *options: Any) -> Any:
+        states = list(state) if isinstance(state, list | tuple) else [state]
+        if not any(map(is_fake, [data, *states, *weights])):
+            return op._op_dk(_COMPOSITE, data, batch_sizes, state, weights, *options)
+        for each in states:
+            check_batch(each.shape[1], data, batch_sizes)
+        directions = 2 if options[-1] else 1
+        output = data.new_zeros(data.shape[0], states[0].shape[2] * directions)
+        return output, *(data.new_zeros(s.shape) for s in states)
+
+    return shapes_only
+
+
 @contextmanager
 def whole_recurrent_layers() -> Iterator[None]:
     aten = torch.ops.aten
-    layers = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+    layers = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
+    stand_ins = {layer.input: _stand_in(layer.input) for layer in layers}
+    stand_ins |= {layer.data: _packed_stand_in(layer.data) for layer in layers}
     with ExitStack() as stack:
         stack.enter_context(dynamo_config.patch(allow_rnn=True))  # For strict export, and the bodies of `cond`.
-        for op in layers:
+        for op, stand_in in stand_ins.items():
             stack.callback(op._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(op.py_kernels, {_COMPOSITE: _stand_in(op)}))
+            stack.enter_context(mock.patch.dict(op.py_kernels, {_COMPOSITE: stand_in}))
             op._dispatch_cache.clear()
-        stack.enter_context(
-            mock.patch.dict(global_decomposition_table["post_autograd"], {op: _stand_in(op) for op in layers})
-        )
+        stack.enter_context(mock.patch.dict(global_decomposition_table["post_autograd"], stand_ins))
         yield
