@@ -40,6 +40,26 @@ class Fallback:
     origin: Origin
 
 
+@dataclass(frozen=True)
+class Tiling:
+    """Layers that run by strips, so that the method fits its budget."""
+
+    first: Origin
+    last: Origin
+    strips: int  # At the largest sizes.
+    extra_work: float  # What overlapping strips compute again, as a share of the whole method's arithmetic.
+
+
+@dataclass(frozen=True)
+class LayerNote:
+    """How calibration stored a layer's weights."""
+
+    origin: Origin
+    form: str  # Such as "4 bits in groups of 32".
+    size: int  # In bytes.
+    error: float  # What rounding the weights changes in its result, as a share of that result's norm.
+
+
 @dataclass
 class MethodNotes:
     inputs: list[str] = field(default_factory=list)  # Such as "x: float32[batch, 4]".
@@ -47,4 +67,6 @@ class MethodNotes:
     buffers: list[BufferNote] = field(default_factory=list)
     lower_bounds: list[int] = field(default_factory=list)  # Most bytes live at once, for each arena.
     fallbacks: list[Fallback] = field(default_factory=list)
+    tilings: list[Tiling] = field(default_factory=list)
+    layers: list[LayerNote] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)  # For each instruction.

@@ -94,7 +94,7 @@ def compile(
         operators: The kernels of a selective build, such as "aten::add.out". No others are used.
         alignment: Of tensors in the planned memory, in bytes.
         unplanned: Any of "inputs", "outputs" and "buffers", whose memory the app then provides.
-        memory_budget: The most bytes that a method's planned memory may take.
+        memory_budget: The most bytes that a method's planned memory may take. Layers go by strips if they must.
     """
     partitioners, own_backend = vendors.split_backend(backend)
     recipe = recipe_named(quantize)

@@ -25,6 +25,16 @@ class Trial(NamedTuple):
     outputs: list[Any]
 
 
+Sample = Sequence[Trial]  # Calls that are made in order, from the initial state. Their outputs may be left empty.
+
+
+class Samples(NamedTuple):
+    """Each part is made only when it is needed."""
+
+    fitting: Callable[[], list[Sample]]
+    held_out: Callable[[], list[Sample]]
+
+
 class Model:
     """Exported methods, and methods that only return a constant.
 
@@ -47,6 +57,8 @@ class Model:
         self._calls_for: Callable[[Path], Iterable[tuple[str, Sequence[Any]]]] | None = None
         # What the last axis of the first output scores, in the method that is called last, if the model says.
         self._scores: Literal["tokens", "labels"] | None = None
+        # For a language model: the samples in a text, or else in text that it writes itself.
+        self._samples_in: Callable[[str | None], Samples] | None = None
         self._companion: Companion | None = None
         for name, method in (methods if isinstance(methods, Mapping) else {"forward": methods}).items():
             self._add(name, method)
