@@ -1,14 +1,26 @@
 """From a model's name to its exported methods."""
 
 import os
+import warnings
 from typing import Any
 
 from ptec.api.model import Model
-from ptec.errors import PtecError, ShapeError
+from ptec.errors import PtecError, PtecWarning, ShapeError
 from ptec.files import StrPath
 from ptec.hf import hub, metadata
 from ptec.hf.tasks import TASKS, identify
 from ptec.hf.tasks.task import Options, Task
+
+# The constants that files have had from the first release on: those of any model, and those of a language model.
+_FIRST_CONSTANTS = {metadata.TOKENIZER_DIGEST, metadata.TOKENIZER_ORIGINAL}
+_RUNNERS = {
+    metadata.CHUNK_LENGTH,
+    metadata.MAX_LENGTH,
+    metadata.VOCABULARY,
+    metadata.BOS,
+    metadata.EOS,
+    metadata.CHAT_TEMPLATE,
+}
 
 
 def _refuse_idle_options(name: str, task: Task, options: Options) -> None:
@@ -42,11 +54,15 @@ def load(
         chosen, auto_class = identify(checkpoint.name, checkpoint.config, TASKS[task] if task else None)
         _refuse_idle_options(checkpoint.name, chosen, options)
         model = chosen.build(checkpoint, auto_class, options)
+        if task is None and (remark := chosen.remark(checkpoint)):
+            warnings.warn(remark, PtecWarning, stacklevel=2)
     model.constants[metadata.TASK] = chosen.name
+    model._recent |= model.constants.keys() - _FIRST_CONSTANTS - (_RUNNERS if chosen.name == "language" else set())
     return model
 
 
 def recorded_choices(program: StrPath) -> dict[str, Any]:
     """The arguments of `load` that a file says it was made with."""
     constants = metadata.read(program)
-    return {"task": constants[metadata.TASK][0]} if constants.get(metadata.TASK) else {}
+    recorded = {"task": metadata.TASK, "max_batch": metadata.MAX_BATCH}
+    return {choice: constants[name][0] for choice, name in recorded.items() if constants.get(name)}

@@ -24,6 +24,7 @@ class Task(NamedTuple):
     plain_architecture: str  # What a model of another architecture is taken as, if the user names this task.
     options: tuple[str, ...] = ("max_length",)  # Those that mean something for it. The others are refused.
     only_if_named: bool = False
+    remark: Callable[[Checkpoint], str | None] = lambda _checkpoint: None  # For a user who did not name the task.
 
 
 def refusal(name: str, cause: str) -> UnsupportedError:
