@@ -84,8 +84,14 @@ class _Comparison:
             yield self._first_valid(name, "example", [example])
 
 
+def _constants(session: Session, model: Model) -> dict[str, object]:
+    """A file from an earlier release lacks some, and has others in an earlier form."""
+    is_current = model._recent <= session.methods.keys()
+    return {name: value for name, value in model.constants.items() if is_current or name not in model._recent}
+
+
 def _mismatched_methods(session: Session, model: Model) -> Iterator[Outcome]:
-    for name in [*model.methods, *model.constants]:
+    for name in [*model.methods, *_constants(session, model)]:
         if name not in session.methods:
             has = ", ".join(session.methods)
             yield Outcome(Call(name, []), "method", f"the file lacks this method. It has: {has}", differs=True)
@@ -112,7 +118,7 @@ def compare(
     if unknown := bounds.keys() - names:
         raise PtecError(f"A bound names the input {min(unknown)!r}, but the inputs are {', '.join(names)}.")
     comparison = _Comparison(session, model, bounds, tolerance)
-    for name, value in model.constants.items():
+    for name, value in _constants(session, model).items():
         yield comparison.judged(Call(name, []), "constant", Result(pytree.tree_leaves(value), []))
     if model._trials is None:
         yield from _in_turns([comparison.outcomes(name) for name in model.methods])
