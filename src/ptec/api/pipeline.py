@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from ptec.api.budget import Fitter
 from ptec.api.interfaces import warn_about_interfaces
 from ptec.backends.backend import Backend
 from ptec.backends.portable import LOWER
 from ptec.emit import EmitOptions, emit
+from ptec.emit.arenas import OverBudgetError
 from ptec.ir import Function
-from ptec.notes import MethodNotes
+from ptec.notes import MethodNotes, Tiling
 from ptec.passes import CHECK_SIZES, OPTIMIZE, Pass, runner
 from ptec.passes.contents import note_special_states
 from ptec.passes.limits import refuse_absurd_sizes
@@ -30,16 +32,38 @@ class Settings:
     recipe: Recipe | None = None
 
 
-def pipeline(settings: Settings) -> list[Pass]:
+def _lowering(settings: Settings) -> list[Pass]:
+    return [*settings.backend.passes, *LOWER, CHECK_SIZES]  # Sizes again, since merging axes makes larger ones.
+
+
+def pipeline(settings: Settings, fitters: dict[str, Fitter]) -> list[Pass]:
+    """A method that has a budget adds itself to `fitters`, in case it misses."""
+
+    def keep_copy(function: Function, target: Target) -> None:
+        fitters[function.name] = Fitter(function, _lowering(settings), target, settings.emit)
+
     quantizing = [Pass("quantize", partial(quantize, recipe=settings.recipe))] if settings.recipe else []
-    return [
-        Pass("settle weights", settle_weights),
-        *quantizing,
-        *OPTIMIZE,
-        *settings.backend.passes,
-        *LOWER,
-        CHECK_SIZES,  # Again, since merging axes makes larger sizes.
-    ]
+    keeping = [] if settings.emit.memory_budget is None else [Pass("keep a copy to tile", keep_copy)]
+    return [Pass("settle weights", settle_weights), *quantizing, *OPTIMIZE, *keeping, *_lowering(settings)]
+
+
+def _emit_within_budgets(
+    functions: dict[Function, Settings], fitters: dict[str, Fitter], listeners: Sequence[Listener]
+) -> tuple[Executable, dict[str, MethodNotes]]:
+    lowered = {function.name: function for function in functions}
+    settings = {function.name: own for function, own in functions.items()}
+    tilings: dict[str, list[Tiling]] = {}
+    while True:
+        try:
+            executable, notes = emit([(lowered[name], own.target, own.emit) for name, own in settings.items()])
+            break
+        except OverBudgetError as error:
+            miss = error
+        name, on_kernels = miss.method, settings[miss.method].backend.delegate is None
+        lowered[name], tilings[name] = fitters.pop(name).fit(miss, on_kernels, listeners)
+    for name, own in tilings.items():
+        notes[name].tilings = own
+    return executable, notes
 
 
 def build(
@@ -48,8 +72,9 @@ def build(
     for function in functions:  # Before any time is spent on another.
         refuse_absurd_sizes(function)
     note_special_states(list(functions))
+    fitters: dict[str, Fitter] = {}
     for function, settings in functions.items():
-        runner.run(pipeline(settings), function, settings.target, listeners)
-    executable, notes = emit([(function, settings.target, settings.emit) for function, settings in functions.items()])
+        runner.run(pipeline(settings, fitters), function, settings.target, listeners)
+    built = _emit_within_budgets(functions, fitters, listeners)
     warn_about_interfaces(list(functions))
-    return executable, notes
+    return built

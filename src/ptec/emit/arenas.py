@@ -12,6 +12,14 @@ _OVERREAD = 64  # XNNPACK's kernels read a little past the end of a tensor.
 _MOST_LISTED = 10
 
 
+class OverBudgetError(MemoryBudgetError):
+    """What the pipeline needs to know to try a tiling."""
+
+    method: str
+    needed: int  # By all of its arenas.
+    state_bytes: int
+
+
 def state_offsets(assemblers: list[MethodAssembler], alignment: int) -> tuple[dict[str, int], int]:
     """The same in every method, so that methods that share arena 2 share their state."""
     offsets: dict[str, int] = {}
@@ -24,7 +32,7 @@ def state_offsets(assemblers: list[MethodAssembler], alignment: int) -> tuple[di
     return offsets, size
 
 
-def _over_budget(name: str, buffers: list[Buffer], budget: int, fixed: int, alignment: int) -> MemoryBudgetError:
+def _over_budget(name: str, buffers: list[Buffer], budget: int, fixed: int, alignment: int) -> OverBudgetError:
     spans = [buffer.span for buffer in buffers]
     live = sorted((buffers[index] for index in bounds.peak(spans, alignment)), key=lambda b: -b.type.max_bytes)
     need = bounds.lower_bound(spans, alignment) + fixed
@@ -34,7 +42,7 @@ def _over_budget(name: str, buffers: list[Buffer], budget: int, fixed: int, alig
         lines.append(f"  and {len(live) - _MOST_LISTED} smaller tensors")
     if fixed:
         lines.append(f"  {fixed:>13,}  state and padding")
-    return MemoryBudgetError(
+    return OverBudgetError(
         "\n".join([*lines, "Lower the maximum sizes, leave inputs or outputs unplanned, or allow more."])
     )
 
@@ -51,19 +59,22 @@ def plan(assembler: MethodAssembler, states: dict[str, int], state_size: int, no
     buffers = [buffer for buffer in assembler.buffers if buffer.home is Home.ARENA and buffer.slots]
     alignment = max([options.alignment, *(buffer.type.dtype.itemsize for buffer in buffers)])
     padding = _OVERREAD if method.delegates else 0
-    fixed = padding + (state_size + padding if states else 0)
+    state_bytes = max(state_size, 1) + padding if states else 0
+    fixed = padding + state_bytes
     spans, budget = [buffer.span for buffer in buffers], options.memory_budget
-    if budget is not None and budget < fixed:
-        raise _over_budget(method.name, buffers, budget, fixed, alignment)
     least = bounds.lower_bound(spans, alignment)
     if least + fixed > limits.MOST_BYTES:
         raise limits.too_much(f"The method {method.name}", least + fixed, [buffer.type for buffer in buffers])
-    try:
-        offsets = pack(spans, alignment=alignment)
-        if budget is not None and _height(spans, offsets) > budget - fixed:
-            offsets = pack(spans, capacity=budget - fixed, alignment=alignment)
-    except MemoryBudgetError:
-        raise _over_budget(method.name, buffers, budget or 0, fixed, alignment) from None
+    offsets = pack(spans, alignment=alignment)
+    if budget is not None and (needed := _height(spans, offsets) + fixed) > budget:
+        try:
+            offsets = pack(spans, capacity=max(0, budget - fixed), alignment=alignment)
+        except MemoryBudgetError:
+            offsets = []
+        if budget < fixed or not offsets:
+            miss = _over_budget(method.name, buffers, budget, fixed, alignment)
+            miss.method, miss.needed, miss.state_bytes = method.name, needed, state_bytes
+            raise miss
     for buffer, offset in zip(buffers, offsets, strict=True):
         _locate(buffer, 1, offset, notes)
     # An arena of no bytes has no address, and the runtime takes a tensor without one for unallocated.
@@ -76,7 +87,7 @@ def plan(assembler: MethodAssembler, states: dict[str, int], state_size: int, no
             slot.buffer.start, slot.buffer.end = 0, len(method.instructions) + 1
             _locate(slot.buffer, 2, states[state.name], notes)
     if states:
-        method.arenas.append(max(state_size, 1) + padding)
+        method.arenas.append(state_bytes)
         notes.lower_bounds.append(state_size)
 
 

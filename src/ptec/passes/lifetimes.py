@@ -1,15 +1,19 @@
 """When the tensors of a block are live, and so about how much memory its nodes need, before any is planned."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from ptec.ir import Block, Node, Value
 
 
+def _bytes(value: Value) -> int:
+    return value.type.max_bytes
+
+
 class Lifetimes:
     """Of one block, in its present order. Times are positions of nodes."""
 
-    def __init__(self, block: Block, outer_bytes: int = 0) -> None:
+    def __init__(self, block: Block, outer_bytes: int, size: Callable[[Value], int]) -> None:
         """`outer_bytes` are live throughout."""
         self.nodes = list(block)
         self.time = {node: time for time, node in enumerate((*self.nodes, block.end))}
@@ -18,8 +22,8 @@ class Lifetimes:
         made += [(x, time) for time, node in enumerate(self.nodes) for x in node.outputs]
         changes = [outer_bytes] + [0] * len(self.time)
         for x, time in made:
-            changes[time + 1] += x.type.max_bytes
-            changes[self.last_use.setdefault(x, time) + 1] -= x.type.max_bytes
+            changes[time + 1] += size(x)
+            changes[self.last_use.setdefault(x, time) + 1] -= size(x)
         self.before = list(accumulate(changes))  # The bytes that are live as each node starts.
 
     def outlives(self, value: Value, end: int) -> bool:
@@ -34,9 +38,11 @@ class Lifetimes:
         return max(0, self.before[self.time[node]] - carried)
 
 
-def all_lifetimes(block: Block, outer_bytes: int = 0) -> Iterator[tuple[Block, Lifetimes]]:
+def all_lifetimes(
+    block: Block, outer_bytes: int = 0, size: Callable[[Value], int] = _bytes
+) -> Iterator[tuple[Block, Lifetimes]]:
     """Of the block, and of those within it."""
-    yield block, (lifetimes := Lifetimes(block, outer_bytes))
+    yield block, (lifetimes := Lifetimes(block, outer_bytes, size))
     for node in lifetimes.nodes:
         for region in node.regions:
-            yield from all_lifetimes(region, lifetimes.around(node))
+            yield from all_lifetimes(region, lifetimes.around(node), size)

@@ -55,6 +55,11 @@ def run(passes: Iterable[Pass], function: Function, target: Target, listeners: S
         listeners = [_dumping(Path(folder)), *listeners]
     for listener in listeners:
         listener("import", function)
+    resume(passes, function, target, listeners)
+
+
+def resume(passes: Iterable[Pass], function: Function, target: Target, listeners: Sequence[Listener] = ()) -> None:
+    """On a function that has had earlier passes."""
     for step in passes:
         _run_one(step, function, target)
         for listener in listeners:

@@ -126,6 +126,10 @@ def _method(method: Method, notes: MethodNotes, buffers: list[BufferNote], heap:
         "memory": memory,
         "xnnpack": heap._asdict(),
         "working_memory": memory["total"] + sum(heap),
+        "tilings": [
+            {"first": str(x.first), "last": str(x.last), "strips": x.strips, "extra_work": x.extra_work}
+            for x in notes.tilings
+        ],
         "fallbacks": [
             {"operation": operation, "reason": reason, "origin": origin, "count": count}
             for (operation, reason, origin), count in fallbacks.items()

@@ -31,8 +31,9 @@ def html(executable: Executable, notes: Notes | None = None, *, name: str = "the
     description = found.description
     sections, plans = [], []
     for method, facts, buffers in zip(executable.methods, description["methods"], found.buffers, strict=True):
-        plans.append(_plans(method, facts, buffers, notes.get(method.name, MethodNotes())))
-        sections.append(_method_section(facts, plans[-1]["arenas"]))
+        own = notes.get(method.name, MethodNotes())
+        plans.append(_plans(method, facts, buffers, own))
+        sections.append(_method_section(facts, plans[-1]["arenas"], own))
     # With no "<" in it, nothing in the data can end the script element.
     data = json.dumps(plans, separators=(",", ":")).replace("<", "\\u003c")
     return f"""<!doctype html>
@@ -63,12 +64,17 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     return f'<div class="scroll"><table>{cells}</table></div>' if rows else '<p class="hint">None</p>'
 
 
-def _method_section(facts: Json, arenas: list[Json]) -> str:
+def _method_section(facts: Json, arenas: list[Json], notes: MethodNotes) -> str:
     parts = [
         f"<h2>{_text(facts['name'])} <small>{plain.calls_text(facts)}</small></h2>",
         _table(plain.method_rows(facts) + memory_rows(facts)),
     ]
     parts += [_PLAN.format(arena=arena["id"], caption=plain.arena_text(arena)) for arena in arenas]
+    if facts["tilings"]:
+        parts += [f"<h3>{plain.tilings_text(facts).capitalize()}</h3>", _table(plain.tiling_rows(facts))]
+    if notes.layers:
+        rows = [[x.origin.module or str(x.origin), x.form, size_text(x.size), f"{x.error:.1%}"] for x in notes.layers]
+        parts += ["<h3>Quantized layers</h3>", _table([["Layer", "Weights", "Size", "Error"], *rows])]
     if facts["fallbacks"]:
         parts += ["<h3>Outside the delegate</h3>", _table(plain.fallback_rows(facts))]
     return f"<section>{''.join(parts)}</section>"

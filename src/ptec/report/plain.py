@@ -19,6 +19,8 @@ def text(executable: Executable, notes: Notes | None = None, *, name: str = "the
     lines = [f"{name}: {size_text(description['size'])}", *_table(contents_rows(description))]
     for method in description["methods"]:
         lines += ["", f"{method['name']}: {calls_text(method)}", *_table(method_rows(method) + memory_rows(method))]
+        if method["tilings"]:
+            lines += [f"  {tilings_text(method)}", *(f"  {line}" for line in _table(tiling_rows(method)))]
         if method["fallbacks"]:
             lines += ["  outside the delegate:", *(f"  {line}" for line in _table(fallback_rows(method)))]
     for title, rows in (("Backends", backend_rows(description)), ("Kernels", kernel_rows(description))):
@@ -41,6 +43,8 @@ def summary(executable: Executable, notes: Notes | None = None) -> str:
         lines += [f"    arena {arena['id']}: {arena_text(arena)}" for arena in method["arenas"] if arena["size"]]
         if workspace := method["xnnpack"]["workspace"]:
             lines.append(f"    XNNPACK's workspace: about {size_text(workspace)}")
+        if method["tilings"]:
+            lines.append(f"    {tilings_text(method)}")
         outside: Counter[str] = Counter()
         for fallback in method["fallbacks"]:
             outside[fallback["operation"]] += fallback["count"]
@@ -54,6 +58,19 @@ def summary(executable: Executable, notes: Notes | None = None) -> str:
 def calls_text(method: Json) -> str:
     counts = (("instructions", "instruction"), ("delegate_calls", "delegate call"), ("kernel_calls", "kernel call"))
     return ", ".join(count_text(method[key], noun) for key, noun in counts)
+
+
+def tilings_text(method: Json) -> str:
+    tilings = method["tilings"]
+    extra_work = sum(tiling["extra_work"] for tiling in tilings)
+    return f"tiled for the budget: {count_text(len(tilings), 'loop')}, {extra_work:.1%} more arithmetic"
+
+
+def tiling_rows(method: Json) -> list[list[str]]:
+    return [
+        [f"{x['strips']} strips", f"+{x['extra_work']:.1%}", f"starts {x['first']}", f"ends {x['last']}"]
+        for x in method["tilings"]
+    ]
 
 
 def arena_text(arena: Json) -> str:

@@ -18,6 +18,10 @@ class Profile:
     # Enough rows that reading the weights again for each block costs nothing, and whole tiles of 4, 6 or 7.
     row_step: int = 252
 
+    # Batches of images
+    batch_bytes: int = 1 << 22  # Layers that need more take a few images at a time.
+    least_pixels: int = 512  # In one image, so that reading a layer's weights again for each costs nothing.
+
     # Cutting delegates
     cut_bytes: int = 1 << 15  # A cut must save this much working memory.
     delegate_weight_bytes: int = 1 << 23  # A delegate may have this much, which is held twice while it loads.

@@ -2,7 +2,7 @@
 
 from ptec.backends.backend import Backend
 from ptec.backends.partition import Refusal, partition
-from ptec.backends.tiling import attention, rows
+from ptec.backends.tiling import attention, batches, rows
 from ptec.backends.xnnpack import exactness, legalize, nodes, schema
 from ptec.backends.xnnpack.cuts import cut
 from ptec.backends.xnnpack.group import XnnpackGroup
@@ -23,6 +23,7 @@ XNNPACK = Backend(
     "xnnpack",
     schema.BACKEND,
     (
+        Pass("take images in turns", batches.by_images),
         Pass("keep exact", exactness.keep_exact),
         # In one sweep, so that the transposes which this brings cancel as they appear.
         simplifying("tile and legalize", SIMPLIFY + attention.RULES + rows.RULES + legalize.RULES),
