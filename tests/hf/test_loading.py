@@ -65,9 +65,7 @@ def test_image_classifier(architecture, settings, preprocessor, size, tmp_path):
         hf.load(str(tmp_path), max_length=8)
 
 
-@pytest.mark.parametrize(
-    "architecture", ["T5ForConditionalGeneration", "WhisperModel", "Dinov2Model", "Wav2Vec2ForCTC", "BartModel"]
-)
+@pytest.mark.parametrize("architecture", ["WhisperModel", "Dinov2Model", "BartModel"])
 def test_other_tasks_are_refused_before_their_weights_are_read(architecture, tmp_path):
     getattr(transformers, architecture).config_class(architectures=[architecture]).save_pretrained(tmp_path)
     with pytest.raises(PtecError, match=f"is a {architecture}.*ptec.compile"):

@@ -147,4 +147,5 @@ def main() -> NoReturn:
     code = _supervised(arguments) if needs_parent else execute(arguments)
     # All is flushed. What a full disk or a closed pipe refused must not be tried again at exit.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    gc.freeze()  # Or Python searches all of torch's objects for garbage as it ends, which takes seconds.
     sys.exit(code)

@@ -100,8 +100,8 @@ def load(
         return loading.load(source.removeprefix("hf:"), max_length=max_length, trust_remote_code=trust, **choices)
     if max_length is not None or trust:
         raise PtecError("--max-length and --trust-remote-code are for hf: sources. Bound other sizes with --bound.")
-    if choices:
-        raise PtecError(f"--{min(choices).replace('_', '-')} is for hf: sources.")
+    if idle := [name for name, choice in choices.items() if choice != "auto"]:
+        raise PtecError(f"--{idle[0].replace('_', '-')} is for hf: sources.")
     if script := python_source(source):
         return _from_python(*script)
     if (kind := files.describe(source)) != files.PT2:

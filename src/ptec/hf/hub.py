@@ -83,7 +83,7 @@ class Checkpoint:
         self.config = self._read_config()
 
     @contextmanager
-    def _reading(self, what: str) -> Iterator[None]:
+    def reading(self, what: str) -> Iterator[None]:
         try:
             yield
         except PtecError:
@@ -122,7 +122,7 @@ class Checkpoint:
                 "spelling and the connection; for a private or gated model, run `hf auth login`."
             )
         place = next(filter(self._has_config, self._places[:-1]), base)
-        with self._reading("configuration"):
+        with self.reading("configuration"):
             config = self._transformers.AutoConfig.from_pretrained(place, **self._options)
             if self._adapter and self._adapter.head:
                 config.architectures = [f"{type(config).__name__.removesuffix('Config')}{self._adapter.head}"]
@@ -159,18 +159,18 @@ class Checkpoint:
 
     def json(self, name: str) -> Any:
         """What one of the model's JSON files holds. None if there is none."""
-        with self._reading(name):
+        with self.reading(name):
             return json.loads(Path(path).read_bytes()) if (path := self.file(name)) else None
 
     def settings(self, name: str) -> dict[str, Any]:
         """Of a JSON file that holds an object. Empty if there is none."""
-        with self._reading(name):
+        with self.reading(name):
             return dict(self.json(name) or {})
 
     def model(self, auto_class: str) -> Any:
         """In float32. Its attention is the plain one, since a configuration may name a kernel to download and run."""
         self._fetch(self._places[-1], _GENERATION_SETTINGS)
-        with self._reading("weights"):
+        with self.reading("weights"):
             model, report = getattr(self._transformers, auto_class).from_pretrained(
                 self._places[-1],
                 dtype=torch.float32,
@@ -195,7 +195,7 @@ class Checkpoint:
         if not (place := self._place_of(_VOCABULARY_FILES)):
             return None
         self._fetch(place, _TOKENIZER_SETTINGS)
-        with self._reading("tokenizer"):
+        with self.reading("tokenizer"):
             config = {"config": self.config} if self._adapter else {}
             return self._transformers.AutoTokenizer.from_pretrained(place, **self._options, **config)
 
@@ -206,6 +206,10 @@ class Checkpoint:
             return tokenizer
         warn_of_unsaved_tokenizer(self.name, tokenizer)
         return None
+
+    def processor(self) -> Any:
+        """Of images and text together."""
+        return self._processor("AutoProcessor")
 
     def image_processor(self) -> Any:
         return self._processor("AutoImageProcessor", backend="pil")

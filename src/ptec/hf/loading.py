@@ -25,7 +25,7 @@ _RUNNERS = {
 
 def _refuse_idle_options(name: str, task: Task, options: Options) -> None:
     for option, value in options._asdict().items():
-        if value is not None and option not in task.options:
+        if value not in (None, "auto") and option not in task.options:
             flag = f"--{option.replace('_', '-')}"
             raise PtecError(
                 f"{name} is compiled for the task {task.name}, which has no use for {flag}. Leave out {flag}."

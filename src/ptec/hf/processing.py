@@ -72,6 +72,18 @@ def pixels(processor: Any, image: Any) -> Tensor:
     return values.float()
 
 
+def fitted(values: Tensor, largest: list[int], least: int | None, step: int | None) -> Tensor:
+    """Stretched to the nearest size that a detector's file takes. Its boxes are shares of the sides, so they hold."""
+    size = list(largest)
+    if least and step:
+        size = [
+            min(most, max(least, round(side / step) * step)) for side, most in zip(values.shape[2:], size, strict=True)
+        ]
+    if size == list(values.shape[2:]):
+        return values
+    return torch.nn.functional.interpolate(values, size, mode="bilinear", antialias=True)
+
+
 def sound_constants(processor: Any) -> dict[str, Any]:
     if processor is None:
         return {}

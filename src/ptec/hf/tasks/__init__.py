@@ -2,11 +2,25 @@
 
 from typing import Any
 
-from ptec.hf.tasks import image, language, text
+from ptec.hf.tasks import clip, detection, embeddings, image, language, seq2seq, sound, speaking, text
 from ptec.hf.tasks.task import Task, refusal
 
 # The first that knows the architecture takes it. The name of a bare encoder says the least, so text comes last.
-TASKS = {task.name: task for task in (language.TASK, image.TASK, text.TASK)}
+_IN_ORDER = (
+    language.TASK,
+    seq2seq.SPEECH,
+    seq2seq.TEXT,
+    sound.CTC,
+    sound.CLASSIFIER,
+    speaking.TASK,
+    image.TASK,
+    detection.TASK,
+    clip.TASK,
+    embeddings.TASK,
+    text.FILL_MASK,
+    text.TASK,
+)
+TASKS = {task.name: task for task in _IN_ORDER}
 
 
 def identify(name: str, config: Any, asked: Task | None) -> tuple[Task, str]:

@@ -1,13 +1,16 @@
 """Image classifiers."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ptec.api.model import Model
+from ptec.hf import media, metadata, processing
 from ptec.hf.hub import Checkpoint
-from ptec.hf.tasks.encoder import Encoder
+from ptec.hf.tasks.encoder import Call, Encoder, axes, label_constants, needed
 from ptec.hf.tasks.task import Options, Task
 
 _HEAD = "ForImageClassification"
@@ -31,16 +34,33 @@ def _image_size(config: Any, preprocessor: dict[str, Any]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
+def exported(encoder: Encoder, config: Any, checkpoint: Checkpoint, max_batch: int) -> Model:
+    """`encoder` takes a batch of images of one size."""
+    settings = checkpoint.settings("preprocessor_config.json")
+    size = _image_size(config, settings or checkpoint.settings("processor_config.json").get("image_processor", {}))
+    shape, random = (getattr(config, "num_channels", 3), *size), torch.Generator().manual_seed(0)
+    calls: list[Call] = [(torch.randn(batch, *shape, generator=random),) for batch in (min(2, max_batch), 1)]
+    model = encoder.exported(calls, (axes(batch=(1, max_batch)),))
+    processor = checkpoint.image_processor()
+    model.constants |= processing.image_constants(processor, size)
+
+    def calls_for(path: Path) -> Iterator[tuple[str, Call]]:
+        yield encoder.method, (processing.pixels(needed(processor, "processor", path), media.read_image(path)),)
+
+    model._calls_for = calls_for
+    return model
+
+
 def _auto_class(_config: Any, architecture: str) -> str | None:
-    return f"AutoModel{_HEAD}" if architecture.endswith(_HEAD) else None
+    return f"AutoModel{_HEAD}" if architecture.removesuffix("WithTeacher").endswith(_HEAD) else None
 
 
-def _build(checkpoint: Checkpoint, auto_class: str, _options: Options) -> Model:
-    model = checkpoint.model(auto_class)
-    size = _image_size(model.config, checkpoint.settings("preprocessor_config.json"))
-    shape = (1, getattr(model.config, "num_channels", 3), *size)
-    random = torch.Generator().manual_seed(0)
-    return _ImageClassifier(model).exported([(torch.randn(shape, generator=random),) for _ in range(2)])
+def _build(checkpoint: Checkpoint, auto_class: str, options: Options) -> Model:
+    original, max_batch = checkpoint.model(auto_class), options.max_batch or 1
+    model = exported(_ImageClassifier(original), original.config, checkpoint, max_batch)
+    model.constants |= {**label_constants(original.config), metadata.MAX_BATCH: max_batch}
+    model._scores = "labels"
+    return model
 
 
-TASK = Task("image", _auto_class, _build, _HEAD, options=())
+TASK = Task("image", _auto_class, _build, _HEAD, options=("max_batch",))
