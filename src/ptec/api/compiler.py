@@ -1,23 +1,28 @@
 """`ptec.compile`."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from ptec import frontend, vendors
+from ptec.api import calibrating
 from ptec.api.model import Model
 from ptec.api.pipeline import Settings, build
 from ptec.api.program import Program
+from ptec.api.samples import Calibration
 from ptec.emit import EmitOptions
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
 from ptec.frontend.importer.constants import constant_method
+from ptec.ir import Function
 from ptec.passes.runner import Listener
 from ptec.pte import input_names
-from ptec.recipes import recipe_named
+from ptec.quantization.tally import Tally
+from ptec.recipes import check_options, recipe_named
 from ptec.target import Target
 from ptec.target.build import Operators
 from ptec.target.profile import Profile
@@ -60,6 +65,14 @@ def check_names(methods: Mapping[str, Any], constants: Mapping[str, Any]) -> Non
         raise PtecError("There is no method to compile.")
 
 
+def imported(methods: dict[str, ExportedProgram], model: Model, target: Target, bounds: Bounds) -> list[Function]:
+    """`methods` are the model's, perhaps partitioned."""
+    functions = frontend.import_program(methods, target, _bounds_by_method(bounds, methods), model.methods)
+    for function in functions:
+        function.input_tree = input_names.added(function.input_tree, [entry.name for entry in function.inputs])
+    return functions
+
+
 def compile(
     source: Source,
     args: tuple[Any, ...] | None = None,
@@ -68,6 +81,8 @@ def compile(
     dynamic_shapes: Any = None,
     backend: Any = "xnnpack",
     quantize: str | None = None,
+    calibration: Calibration | None = None,
+    file_budget: int | None = None,
     bounds: Bounds | None = None,
     constant_methods: Mapping[str, Any] | None = None,
     guards: bool = True,
@@ -77,6 +92,8 @@ def compile(
     unplanned: Iterable[str] = (),
     memory_budget: int | None = None,
     _listeners: Sequence[Listener] = (),
+    _show: Callable[[str], None] = lambda _step: None,
+    _tells_cost: bool = False,
     _profile: Profile | None = None,
 ) -> Program:
     """Compiles a model for the ExecuTorch runtime. Neither the module nor the exported program is changed.
@@ -86,7 +103,11 @@ def compile(
         args: Example inputs, for a module. With `kwargs` and `dynamic_shapes`, as in `torch.export.export`.
         backend: "xnnpack", or "portable" for a runtime that has only the portable kernels. Or an ExecuTorch
             Partitioner, or a list of them; what they leave runs on kernels, or on XNNPACK if "xnnpack" ends the list.
-        quantize: "int8" or "8da4w", to quantize linear, recurrent and embedding layers without calibration.
+        quantize: "auto", for the least error in a size; "static", for 8-bit convolutional models; or "int8" or
+            "8da4w", to quantize linear, recurrent and embedding layers without calibration.
+        calibration: Samples of real inputs, or their path. Some are held out, and printing the program gives the
+            error on those. A language model from `ptec.hf` needs none.
+        file_budget: With "auto", the most bytes that the file may take.
         bounds: Limits for dynamic sizes, as `{input: {axis: max or (min, max)}}`.
         constant_methods: Methods that only return these values, for metadata.
         guards: Whether each call checks its sizes and the model's own assertions.
@@ -100,17 +121,31 @@ def compile(
     recipe = recipe_named(quantize)
     target = Target(runtime, operators, _profile)
     kinds = frozenset([unplanned] if isinstance(unplanned, str) else unplanned)
-    settings = Settings(own_backend, target, EmitOptions(guards, alignment, kinds, memory_budget), recipe)
+    check_options(recipe, calibration is not None, file_budget)
+    calibrates = recipe is not None and recipe.calibrates
+    if calibrates and partitioners:
+        raise PtecError(f'quantize="{quantize}" is for the backends "xnnpack" and "portable". For others, use torchao.')
+    options = EmitOptions(guards, alignment, kinds, memory_budget)
+    settings = Settings(own_backend, target, options, None if calibrates else recipe)
     with frontend.exclusive():
         model = _model_of(source, args, kwargs, dynamic_shapes)
         constants = {**model.constants, **(constant_methods or {})}
         check_names(model.methods, constants)
         methods = vendors.partitioned(model.methods, partitioners, target.release)
-        method_bounds = _bounds_by_method(checked_bounds(bounds), methods)
-        functions = frontend.import_program(methods, target, method_bounds, model.methods)
-        for function in functions:
-            function.input_tree = input_names.added(function.input_tree, [entry.name for entry in function.inputs])
-        functions += [constant_method(name, value) for name, value in constants.items()]
-        program = Program(*build(dict.fromkeys(functions, settings), _listeners))
+        load = partial(imported, methods, model, target, checked_bounds(bounds))
+
+        def built(functions: list[Function]) -> Program:
+            functions = [*functions, *(constant_method(name, value) for name, value in constants.items())]
+            tally = Tally()
+            program = Program(*build(dict.fromkeys(functions, settings), [*_listeners, *([tally] if recipe else [])]))
+            if recipe:
+                tally.warn(recipe)
+            return program
+
+        compilation = calibrating.Compilation(load, built, target, _show)
+        if recipe and (calibrates or calibration is not None or (_tells_cost and model._samples_in)):
+            program = compilation.measured(model, recipe, calibration, file_budget, own_backend.delegate is not None)
+        else:
+            program = built(load())
     program._companion = model._companion
     return program

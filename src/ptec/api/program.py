@@ -35,12 +35,13 @@ class Program:
         self._notes = notes
         self._path: Path | None = None  # Where it was read from.
         self._companion: Companion | None = None
+        self._cost = ""  # What quantizing cost, where that was measured.
         self._session: Session | None = None
 
     def __str__(self) -> str:
         from ptec import report
 
-        return report.summary(self._executable, self._notes)
+        return "\n".join(filter(None, [report.summary(self._executable, self._notes), self._cost]))
 
     @property
     def operators(self) -> list[str]:

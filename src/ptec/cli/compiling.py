@@ -10,6 +10,7 @@ from ptec import files, report
 from ptec.cli import options
 from ptec.cli.terminal import progress, say
 from ptec.errors import PtecError
+from ptec.recipes import check_options, recipe_named
 from ptec.target import RELEASES, Target, selective
 
 
@@ -19,7 +20,12 @@ def compile(
     backend: Annotated[Literal["xnnpack", "portable"], Option(help="portable uses no delegate.")] = "xnnpack",
     bound: options.Bound = None,
     quantize: options.Quantize = None,
+    file_budget: Annotated[str | None, Option(metavar="SIZE", help="With auto, the largest file, as in 87MB.")] = None,
+    calibrate: options.Calibrate = None,
     max_length: options.MaxLength = None,
+    task: options.Task = None,
+    max_batch: options.MaxBatch = None,
+    cache: options.Cache = None,
     trust_remote_code: options.TrustRemoteCode = False,
     weights: Annotated[Path | None, Option(metavar="FILE.ptd", help="Write the weights to this file.")] = None,
     page: Annotated[Path | None, Option("--report", metavar="PAGE", help="Write a report as a web page.")] = None,
@@ -36,11 +42,13 @@ def compile(
     """Compile a model to a .pte file."""
     started = time.monotonic()
     outputs = {"--output": output, "--weights": weights, "--report": page, "--write-operators": write_operators}
-    options.require_writable(outputs, [options.source_file(source), operators])
+    options.require_writable(outputs, [options.source_file(source), operators, calibrate])
     _refuse_to_replace_models(outputs)
     settings: dict[str, Any] = {
         "backend": backend,
         "quantize": quantize,
+        "calibration": options.existing(calibrate),
+        "file_budget": options.parse_bytes(file_budget),
         "bounds": options.parse_bounds(bound),
         "guards": not no_guards,
         "runtime": Target(runtime).release,
@@ -49,15 +57,19 @@ def compile(
         "unplanned": [kind for kinds in unplanned or () for kind in kinds.split(",")],
         "memory_budget": options.parse_bytes(memory_budget),
     }
+    check_options(recipe_named(quantize), calibrate is not None, settings["file_budget"])
     with progress(f"Loading {source}") as show:
         from ptec.api import compiler
         from ptec.cli import sources
 
-        model = sources.load(source, max_length, trust_remote_code)
+        cache_kind = options.cache_for(source, cache, quantize)
+        model = sources.load(source, max_length, trust_remote_code, task=task, max_batch=max_batch, cache=cache_kind)
         show("Importing the graph")
         program = compiler.compile(
             model,
             _listeners=[lambda done, function: show(f"Compiling {function.name}, after: {done}")],
+            _show=show,
+            _tells_cost=True,
             **settings,
         )
         show(f"Writing {output}")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from ptec.errors import PtecError
+from ptec.errors import BadFileError, PtecError
 from ptec.recipes import RECIPES
 
 _UNITS = {"": 1, "b": 1, "kb": 1000, "mb": 1000**2, "gb": 1000**3, "kib": 1024, "mib": 1024**2, "gib": 1024**3}
@@ -22,7 +22,13 @@ Bound = Annotated[
     list[str] | None,
     Option("--bound", metavar="INPUT:AXIS=[MIN..]MAX", help="Bound a dynamic size, as in x:1=128. Can be repeated."),
 ]
-Quantize = Annotated[_RecipeName | None, Option(help="Quantize the weights, with no calibration.")]
+Quantize = Annotated[_RecipeName | None, Option(help="auto: the least error in a size. static: for convolutions.")]
+Calibrate = Annotated[
+    Path | None, Option(metavar="PATH", help="Samples: a text file, a folder of images or clips, or .npz files.")
+]
+Cache = Annotated[
+    Literal["float32", "float16", "int8"] | None, Option(help="How a language model stores keys and values.")
+]
 MaxLength = Annotated[int | None, Option(metavar="N", min=1, help="For hf: sources, the most tokens.")]
 Task = Annotated[
     str | None, Option("--task", metavar="TASK", help="For hf: sources that can do several, such as embeddings.")
@@ -81,6 +87,18 @@ def python_source(source: str) -> tuple[Path, str] | None:
     """The file and the function, which is empty if none is named."""
     match = re.fullmatch(r"(.+\.py)(?::([^:/\\]*))?", source, re.DOTALL | re.IGNORECASE)
     return (Path(match[1]), match[2] or "") if match else None
+
+
+def existing(samples: Path | None) -> Path | None:
+    """Refuses it before the model is loaded."""
+    if samples and not samples.exists():
+        raise BadFileError(f"Cannot read {samples} to calibrate on: there is no such file or folder.")
+    return samples
+
+
+def cache_for(source: str, cache: str | None, quantize: str | None) -> str | None:
+    """With --quantize auto, a model that has a cache keeps it in float16, unless the user chooses."""
+    return "auto" if cache is None and quantize == "auto" and source.startswith("hf:") else cache
 
 
 def source_file(source: str) -> Path:

@@ -34,7 +34,7 @@ def _config(layer: nn.Linear | nn.Embedding, recipe: Recipe) -> Any:
 
 def quantized(model: _Module, recipe: Recipe | None) -> _Module:
     """With a recipe, a copy. It starts with the same tensors, since quantizing replaces them and changes none."""
-    if recipe is None:
+    if recipe is None or recipe.calibrates:  # No eager model has those codes, so the float one is the reference.
         return model
     model = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
     _use_linear_layers(model)

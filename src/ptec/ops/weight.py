@@ -40,7 +40,7 @@ def _digest(contents: memoryview) -> str:
 
 
 @contextmanager
-def _on_threads(count: int) -> Iterator[None]:
+def on_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -141,7 +141,7 @@ class Weight:
         if _digest(contents) == digest:
             return contents
         if threads != torch.get_num_threads():  # PyTorch's rounding depends on how it splits the work.
-            with _on_threads(threads):
+            with on_threads(threads):
                 contents = self._bytes()
             if _digest(contents) == digest:
                 return contents

@@ -20,7 +20,7 @@ from ptec.target import Target
 
 _CHUNK_ELEMENTS = 1 << 20
 _LEAST_SCALE = torch.finfo(torch.float32).smallest_normal
-_ACTIVATIONS = Scheme(-128, 127, _LEAST_SCALE, symmetric=False)
+ACTIVATIONS = Scheme(-128, 127, _LEAST_SCALE, symmetric=False)
 _RULES = Rules()
 
 
@@ -94,7 +94,7 @@ def _quantized(b: Builder, weight: Value, recipe: Recipe) -> Value | None:
     return b.build(DECODE, codes, b.constant(scales), bits=bits)
 
 
-def _learned_matrix(node: Node) -> Value | None:
+def learned_matrix(node: Node) -> Value | None:
     """The parameter that a linear layer or an embedding uses. Fixed matrices, such as filter banks, are left exact."""
     if node.op is ops.LINEAR and node.output.dtype is DType.float32:
         matrix, least = node.inputs[1], 1
@@ -106,13 +106,18 @@ def _learned_matrix(node: Node) -> Value | None:
     return matrix if is_learned and matrix.shape[0] != 0 and matrix.type.bounds[1] >= least else None
 
 
-def quantize(function: Function, target: Target, recipe: Recipe) -> None:
-    """Quantizes the linear layers, those of recurrent cells among them, and the embedding tables."""
+def learned(b: Builder, tensor: torch.Tensor) -> Value:
+    """A constant that the passes take as one of the model's parameters."""
+    return b.constant(torch.nn.Parameter(tensor, requires_grad=False))
+
+
+def quantize_matrices(function: Function, target: Target, recipe: Recipe) -> bool:
+    """Quantizes the linear layers, those of recurrent cells among them, and the embedding tables. False if none."""
     b = Builder(function, target)
     done: dict[Weight, Value | None] = {}
     remove_dead(function)
     for node in list(function.body.walk()):
-        if not (matrix := _learned_matrix(node)):
+        if not (matrix := learned_matrix(node)):
             continue
         b.anchor, b.origin = function.body.end.next, node.origin  # Outside any loop.
         if matrix.weight not in done:
@@ -121,16 +126,18 @@ def quantize(function: Function, target: Target, recipe: Recipe) -> None:
             continue
         b.anchor = node
         if node.op is ops.LINEAR:
-            node.set_inputs(
-                [b.build(ROUND, node.inputs[0], scheme=_ACTIVATIONS, whole=False), weight, *node.inputs[2:]]
-            )
+            node.set_inputs([b.build(ROUND, node.inputs[0], scheme=ACTIVATIONS, whole=False), weight, *node.inputs[2:]])
         else:
             node.output.replace_with(b.cast(b.take(weight, 0, node.inputs[1]), matrix.dtype, implicit=True))
             node.erase()
-    if function.body.parameters and not any(done.values()):
+    return any(done.values())
+
+
+def quantize(function: Function, target: Target, recipe: Recipe) -> None:
+    if not quantize_matrices(function, target, recipe) and function.body.parameters:
         warnings.warn(
             f'quantize="{recipe.name}" changed nothing in {function.name}: it has no linear, recurrent or embedding '
-            "layer with float parameters. Convolutions need calibration: quantize them with torchao's PT2E flow.",
+            'layer with float parameters. Convolutions need calibration: use quantize="static" with samples.',
             PtecWarning,
             stacklevel=2,
         )

@@ -1,0 +1,147 @@
+"""Compiling with samples: to calibrate on, and to measure what quantizing cost."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from ptec.api import cost
+from ptec.api.model import Model, Samples
+from ptec.api.program import Program
+from ptec.api.samples import Calibration, calls_of, read
+from ptec.errors import PtecError, PtecWarning
+from ptec.ir import Function
+from ptec.notes import LayerNote
+from ptec.ops.weight import on_threads
+from ptec.passes.limits import refuse_absurd_sizes
+from ptec.pte import writer
+from ptec.quantization import plan, static
+from ptec.quantization.auto import Auto
+from ptec.recipes import Recipe
+from ptec.runtime.session import Session
+from ptec.target import Target
+
+_PADDING = 256  # The most that alignment and a wider form's description add to one weight.
+
+
+@contextmanager
+def reproducibly() -> Iterator[None]:
+    """PyTorch's rounding depends on how it splits the work among threads, and some models draw random numbers."""
+    with on_threads(1), torch.random.fork_rng([]), torch.inference_mode(False), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+@contextmanager
+def unwarned() -> Iterator[None]:
+    """For work that is done again."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PtecWarning)
+        yield
+
+
+def _lacking_samples(recipe: Recipe) -> PtecError:
+    return PtecError(
+        f'quantize="{recipe.name}" needs samples of real inputs, about 100. Give --calibrate a text file, a folder of '
+        "images or clips, or .npz files. In Python, pass calibration=, an iterable of inputs."
+    )
+
+
+def _too_small(budget: int, least: int) -> PtecError:
+    return PtecError(
+        f"The model cannot fit a file of {budget:,} bytes. The smallest that it fits is {least:,}: "
+        f"give --file-budget {least} or more."
+    )
+
+
+@dataclass(frozen=True)
+class Compilation:
+    imported: Callable[[], list[Function]]  # The model's methods, anew each time.
+    built: Callable[[list[Function]], Program]
+    target: Target
+    show: Callable[[str], None]
+
+    def _noted(self, functions: list[Function], layers: dict[str, list[LayerNote]]) -> Program:
+        program = self.built(functions)
+        for name, notes in (program._notes or {}).items():
+            notes.layers = layers.get(name, [])
+        return program
+
+    def _fresh(self) -> list[Function]:
+        with unwarned():
+            return self.imported()
+
+    def _prepared(self) -> list[Function]:
+        functions = self._fresh()
+        for function in functions:
+            plan.prepare(function, self.target)
+        return functions
+
+    def _with_plan(self, chosen: plan.Plan) -> Program:
+        functions = self._prepared()
+        return self._noted(functions, {x.name: plan.apply(chosen, x, self.target) for x in functions})
+
+    def _auto(self, functions: Sequence[Function], samples: Samples, scores: str | None, budget: int | None) -> Program:
+        """`functions` still compute the float model afterwards."""
+        for function in functions:
+            plan.prepare(function, self.target)
+        auto = Auto(functions, self.show)
+        with unwarned():  # Whatever cannot compile or fit is refused before the long part.
+            least = writer.file_size(self._with_plan(smallest := auto.smallest())._executable)
+        if budget is not None and budget < least:
+            raise _too_small(budget, least)
+        spare = None if budget is None else max(0, budget - least - _PADDING * len(smallest))
+        del smallest
+        with reproducibly():
+            self.show("Making samples")
+            auto.measure(list(map(calls_of, samples.fitting())), scores)
+        while True:
+            with reproducibly():
+                chosen = auto.rounded(auto.choose(spare))
+            program = self._with_plan(chosen)
+            if budget is None or (size := writer.file_size(program._executable)) <= budget:
+                return program
+            if not spare:
+                raise _too_small(budget, size)
+            spare = max(0, spare - 2 * (size - budget))  # A weight that is used in two ways may be stored twice.
+
+    def _static(self, samples: Samples, rounds: bool) -> Program:
+        functions = self._fresh()
+        with reproducibly():
+            layers = static.quantize(functions, self.target, list(map(calls_of, samples.fitting())), rounds, self.show)
+        return self._noted(functions, layers)
+
+    def measured(
+        self, model: Model, recipe: Recipe, calibration: Calibration | None, budget: int | None, has_integers: bool
+    ) -> Program:
+        """Quantized, and with its error. `has_integers` is whether the backend has kernels that compute on codes."""
+        functions = self.imported()
+        for function in functions:
+            refuse_absurd_sizes(function)
+        if not (samples := read(model, functions, calibration)):
+            raise _lacking_samples(recipe)
+        if recipe.name == "auto":
+            program = self._auto(functions, samples, model._scores, budget)
+        elif recipe.name == "static":
+            program = self._static(samples, has_integers)
+        else:
+            program = self.built(self._fresh())
+        try:
+            program._cost = cost_of(program._open, functions, samples, model, self.show)
+        except PtecError as error:  # The file may be sound, and need kernels that only the user's app has.
+            warnings.warn(f"The error of quantizing was not measured. {error}", PtecWarning, stacklevel=3)
+        return program
+
+
+def cost_of(
+    open_file: Callable[[], Session],
+    functions: Sequence[Function],
+    samples: Samples,
+    model: Model,
+    show: Callable[[str], None],
+) -> str:
+    show("Making samples to measure the error on")
+    with reproducibly():
+        return str(cost.measure(open_file, functions, samples.held_out(), model._scores, show))

@@ -1,0 +1,238 @@
+"""From what the user gives as `calibration` to calls of the model's methods."""
+
+import os
+import random
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from ptec import files, ops, shapes
+from ptec.api.model import Model, Sample, Samples, Trial
+from ptec.errors import BadFileError, PtecError
+from ptec.ir import Function, Input, Value
+from ptec.pte.text import count_text
+from ptec.quantization.tape import Call, Calls
+from ptec.runtime.inputs import type_text
+
+Calibration = files.StrPath | Iterable[Any]
+
+_MOST_SAMPLES = 160
+_HELD_OUT_SHARE = 5  # One sample in so many.
+_PIECES_OF_A_LONE_BATCH = 10
+
+
+def _tensor_inputs(function: Function) -> list[Input]:
+    return [entry for entry in function.inputs if isinstance(entry.value, Value)]
+
+
+def _wanted(function: Function) -> str:
+    entries = ((x.name, x.value, x.shape) for x in _tensor_inputs(function))
+    return ", ".join(f"{name}: {x.type._replace(shape=shape)}" for name, x, shape in entries if isinstance(x, Value))
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise BadFileError(f"Cannot read {path} as text to calibrate on. Give a text file in UTF-8.") from error
+
+
+def _files_in(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise BadFileError(f"Cannot read {path} to calibrate on: it is {files.describe(path)}.")
+    inside = (x for x in sorted(path.rglob("*")) if not any(part[0] == "." for part in x.relative_to(path).parts))
+    if not (found := [x for x in inside if x.is_file()]):
+        raise BadFileError(f"Cannot calibrate on {path}: the folder has no files.")
+    return found
+
+
+def _arrays(path: Path) -> Any:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = dict(archive.items())
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise BadFileError(f"Cannot read {path} as arrays of numbers. Write it with numpy.savez.") from error
+    return tuple(arrays.values()) if all(key.startswith("arr_") for key in arrays) else arrays
+
+
+def _shuffled(items: Iterable[Any]) -> list[Any]:
+    listed = list(items)
+    random.Random(0).shuffle(listed)
+    return listed
+
+
+class _Reader:
+    def __init__(self, model: Model, functions: Sequence[Function]) -> None:
+        self._model = model
+        self._functions = {function.name: function for function in functions}
+        self._has_state = any(function.states for function in functions)
+
+    def _leaves(self, function: Function, given: Any) -> list[Any]:
+        """The tensors, in the order of the method's inputs."""
+        names = [entry.name for entry in _tensor_inputs(function)]
+        if isinstance(given, Mapping) and set(names) <= given.keys():
+            return [given[name] for name in names]
+        positional, named = self._model.methods[function.name].call_spec.in_spec.children()
+        specs = [*positional.children(), *named.children()]
+        arguments = given if isinstance(given, tuple | list) else [given]
+        try:
+            leaves = [x for spec, part in zip(specs, arguments, strict=True) for x in spec.flatten_up_to(part)]
+        except ValueError:
+            leaves = []
+        if not leaves or not all(map(pytree.tree_is_leaf, leaves)):
+            if any(isinstance(part, Mapping) and len(part) > 1 for part in arguments):
+                raise PtecError(
+                    f"A sample's keys are not the inputs of {function.name}, which are {_wanted(function)}."
+                )
+            leaves = pytree.tree_leaves(arguments)
+        return [leaf for leaf in leaves if isinstance(leaf, Tensor | np.ndarray)]
+
+    def _converted(self, function: Function, given: Any) -> list[Tensor]:
+        leaves, entries = self._leaves(function, given), _tensor_inputs(function)
+        if len(leaves) != len(entries):
+            raise PtecError(
+                f"A sample has {count_text(len(leaves), 'tensor')}, but {function.name} takes {_wanted(function)}."
+            )
+        tensors = []
+        for leaf, entry in zip(leaves, entries, strict=True):
+            assert isinstance(entry.value, Value)
+            dtype = ops.to_torch(entry.value.dtype)
+            try:
+                tensor = leaf.detach().cpu() if isinstance(leaf, Tensor) else torch.from_numpy(np.array(leaf))
+            except (TypeError, ValueError) as error:
+                raise PtecError(f"A sample's {entry.name} does not hold numbers that PyTorch can read.") from error
+            if tensor.is_floating_point() != dtype.is_floating_point:
+                raise PtecError(
+                    f"A sample's {entry.name} is {type_text(tensor)}, but {function.name} takes {_wanted(function)}."
+                )
+            if tensor.isnan().any():
+                raise PtecError(f"A sample's {entry.name} holds a NaN. Calibrate on real inputs.")
+            tensors.append(tensor.to(dtype, copy=True))  # A loader may fill the same tensor again.
+        return tensors
+
+    def _trials(self, function: Function, given: Any, is_alone: bool = False) -> list[Trial]:
+        """One call, or several for a stack of inputs or a batch that is too large."""
+        tensors, entries = self._converted(function, given), _tensor_inputs(function)
+        pieces = [tensors]
+        if len({x.shape[:1] for x in tensors}) == 1 and tensors[0].ndim:
+            if all(x.ndim == len(entry.shape) + 1 for x, entry in zip(tensors, entries, strict=True)):
+                pieces = list(map(list, zip(*tensors, strict=True)))
+            elif all(entry.shape for entry in entries):
+                least, most = shapes.lower(entries[0].shape[0]), shapes.upper(entries[0].shape[0])
+                step = int(min(most, max(least, 1, len(tensors[0]) // (_PIECES_OF_A_LONE_BATCH if is_alone else 1))))
+                pieces = [list(part) for part in zip(*(x.split(max(step, 1)) for x in tensors), strict=True)]
+                pieces = [part for part in pieces if len(part[0]) >= least] or pieces
+        for piece in pieces:
+            if not all(map(_fits, piece, entries)):
+                got = ", ".join(map(type_text, tensors))
+                raise PtecError(f"A sample is {got}, but {function.name} takes {_wanted(function)}{_limits(entries)}.")
+        return [Trial(function.name, _with_literals(function, piece), []) for piece in pieces]
+
+    def _of_calls(self, calls: Iterable[tuple[str, Any]], is_alone: bool = False) -> Iterator[Sample]:
+        trials = [trial for name, given in calls for trial in self._trials(self._functions[name], given, is_alone)]
+        yield from [trials] if self._has_state and trials and not is_alone else ([trial] for trial in trials)
+
+    def _of_inputs(self, given: Any, is_alone: bool) -> Iterator[Sample]:
+        if isinstance(given, Mapping) and given and given.keys() <= self._functions.keys():
+            return self._of_calls(given.items())
+        name = next(iter(self._functions)) if len(self._functions) == 1 else "forward"
+        if name not in self._functions:
+            raise PtecError(f"Give each sample as a dictionary of inputs by method: {', '.join(self._functions)}.")
+        return self._of_calls([(name, given)], is_alone)
+
+    def _of_file(self, path: Path, is_alone: bool) -> Iterator[Sample]:
+        if files.suffix(path) == ".npz":
+            yield from self._of_inputs(_arrays(path), is_alone)
+        elif not self._model._calls_for:
+            raise BadFileError(
+                f"Cannot calibrate on {path}: only an hf: source says how a text, an image or a clip becomes its "
+                "inputs. Save the inputs with numpy.savez, one .npz file for each sample."
+            )
+        elif self._has_state and files.suffix(path) == ".txt":
+            for line in _shuffled(filter(str.strip, _text_of(path).splitlines())):
+                yield from self._of_text(line)
+        else:
+            calls = self._model._calls_for(path)
+            yield from self._of_calls(calls if self._has_state else islice(calls, _MOST_SAMPLES))
+
+    def _of_text(self, text: str) -> Iterator[Sample]:
+        if not self._model._calls_for:
+            raise PtecError(
+                f"The sample {text[:40]!r} is a text, but the model takes tensors. For a file, give a Path."
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "sample.txt")).write_text(" ".join(text.split()), encoding="utf-8")
+            yield from self._of_calls(self._model._calls_for(path))
+
+    def samples(self, items: list[Any]) -> Iterator[Sample]:
+        for item in _shuffled(items):
+            if isinstance(item, os.PathLike):
+                yield from self._of_file(Path(item), len(items) == 1)
+            elif isinstance(item, str):
+                yield from self._of_text(item)
+            else:
+                yield from self._of_inputs(item, len(items) == 1)
+
+
+def _fits(tensor: Tensor, entry: Input) -> bool:
+    pairs = zip(tensor.shape, entry.shape, strict=False)
+    return tensor.ndim == len(entry.shape) and all(shapes.lower(dim) <= n <= shapes.upper(dim) for n, dim in pairs)
+
+
+def _limits(entries: list[Input]) -> str:
+    dims = dict.fromkeys(dim for entry in entries for dim in entry.shape if not isinstance(dim, int))
+    return "".join(f", with {dim} from {dim.lo} to {dim.hi}" for dim in dims)
+
+
+def _with_literals(function: Function, tensors: list[Tensor]) -> list[Any]:
+    rest = iter(tensors)
+    return [next(rest) if isinstance(entry.value, Value) else entry.value for entry in function.inputs]
+
+
+def _copied(item: Any) -> Any:
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), item)
+
+
+def _items(calibration: Calibration) -> list[Any]:
+    if isinstance(calibration, str | os.PathLike):
+        return _files_in(Path(calibration))
+    if isinstance(calibration, Tensor | np.ndarray | Mapping):
+        return [calibration]
+    if not isinstance(calibration, Iterable):
+        raise PtecError(f"`calibration` must be a path or an iterable of inputs, not a {type(calibration).__name__}.")
+    return list(map(_copied, islice(calibration, _MOST_SAMPLES)))
+
+
+def _is_text(item: Any) -> bool:
+    return isinstance(item, str) or (isinstance(item, os.PathLike) and files.suffix(item) != ".npz")
+
+
+def read(model: Model, functions: Sequence[Function], calibration: Calibration | None) -> Samples | None:
+    """None if none are given, and the model makes none of its own."""
+    if calibration is None:
+        return model._samples_in(None) if model._samples_in else None
+    items = _items(calibration)
+    if model._samples_in and all(map(_is_text, items)):
+        return model._samples_in("\n\n".join(x if isinstance(x, str) else _text_of(Path(x)) for x in items))
+    found = _shuffled(islice(_Reader(model, functions).samples(items), _MOST_SAMPLES))
+    if len(found) < 2:
+        raise PtecError(
+            f"There is {'only one' if found else 'no'} sample to calibrate on. Give at least 2, since some are held "
+            "out to measure the error, and better 100."
+        )
+    count = max(1, len(found) // _HELD_OUT_SHARE)
+    return Samples(lambda: found[count:], lambda: found[:count])
+
+
+def calls_of(sample: Sample) -> Calls:
+    return [Call(trial.method, [x for x in trial.inputs if isinstance(x, Tensor)]) for trial in sample]

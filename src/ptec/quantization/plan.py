@@ -1,0 +1,111 @@
+"""What `auto` has decided for each weight, and putting that into a function."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ptec import ops
+from ptec.ir import Function, Node, Value
+from ptec.notes import LayerNote
+from ptec.ops import Builder
+from ptec.ops.quantized import DECODE, ROUND
+from ptec.passes.cleanup import merge_duplicates, remove_dead
+from ptec.quantization import matrices
+from ptec.quantization.mixing import Mixing, hadamard
+from ptec.quantization.rounding import Coded
+from ptec.quantization.weights import ACTIVATIONS, learned, settle_weights
+from ptec.target import Target
+
+
+class Entry(NamedTuple):
+    coded: Coded | None  # None for a weight that stays float.
+    mixing: Mixing | None
+    form: str
+    size: int
+    error: float
+
+    def decoded(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        """In the model's own basis."""
+        assert self.coded
+        weights = self.coded.rows(rows).decoded()
+        return self.mixing.undone(weights) if self.mixing else weights
+
+
+Plan = dict[matrices.Key, Entry]
+
+
+def prepare(function: Function, target: Target) -> None:
+    """Shows each weight as a constant, and each input that layers share as one value."""
+    settle_weights(function, target)
+    merge_duplicates(function)
+    remove_dead(function)
+
+
+class _Application:
+    def __init__(self, function: Function, target: Target) -> None:
+        self.b = Builder(function, target)
+        self._constants: dict[int, Value] = {}
+        self._mixed: dict[tuple[Value, object], Value] = {}
+
+    def _constant(self, tensor: Tensor) -> Value:
+        if id(tensor) not in self._constants:
+            self._constants[id(tensor)] = learned(self.b, tensor)
+        return self._constants[id(tensor)]
+
+    def _rotated(self, x: Value, mixing: Mixing) -> Value:
+        b, block = self.b, mixing.block
+        if block == 1:
+            return x
+        blocks = b.respell(x, (*x.shape[:-1], len(mixing.gains) // block, block))
+        return b.respell(b.linear(blocks, self._constant(hadamard(block))), x.shape)
+
+    def _scaled(self, x: Value, gains: Value) -> Value:
+        """A norm's own gains take these with them, at no cost."""
+        b = self.b
+        if (norm := x.made_by(ops.LAYER_NORM)) and len(norm.inputs) == 3 and all(p.weight for p in norm.inputs[1:]):
+            return b.copy(norm, norm.inputs[0], *(b.mul(part, gains) for part in norm.inputs[1:]))
+        if (scaling := x.made_by(ops.MUL)) and len(own := [p for p in scaling.inputs if p.is_constant]) == 1:
+            [source] = (part for part in scaling.inputs if not part.is_constant)
+            if own[0].numel == gains.numel == own[0].shape[-1]:
+                return b.mul(source, b.mul(own[0], gains))
+        return b.mul(x, gains)
+
+    def _input(self, node: Node, mixing: Mixing | None) -> Value:
+        b, x = self.b, node.inputs[0]
+        if not mixing:
+            return b.build(ROUND, x, scheme=ACTIVATIONS, whole=node.op is ops.CONV)
+        if (x, node.block) not in self._mixed:
+            gains = self._constant(mixing.gains)
+            has_other_users = any(user.op is not ops.LINEAR for user in x.users)
+            mixed = self._rotated(b.mul(x, gains) if has_other_users else self._scaled(x, gains), mixing)
+            self._mixed[x, node.block] = b.build(ROUND, mixed, scheme=ACTIVATIONS, whole=False)
+        return self._mixed[x, node.block]
+
+    def quantize(self, node: Node, coded: Coded, mixing: Mixing | None) -> None:
+        b = self.b
+        b.anchor, b.origin = b.function.body.end.next, node.origin  # Outside any loop.
+        scales = b.respell(self._constant(coded.scales), (*coded.scales.shape, *[1] * (coded.codes.ndim - 2)))
+        weight = b.build(DECODE, self._constant(coded.codes), scales, bits=coded.bits)
+        b.anchor = node
+        if node.op is not ops.TAKE:
+            node.set_inputs([self._input(node, mixing), weight, *node.inputs[2:]])
+            return
+        rows = b.take(weight, 0, node.inputs[1])
+        if mixing:
+            rows = b.mul(self._rotated(rows, mixing), self._constant(mixing.gains))
+        node.output.replace_with(b.cast(rows, node.output.dtype, implicit=True))
+        node.erase()
+
+
+def apply(plan: Plan, function: Function, target: Target) -> list[LayerNote]:
+    """To a function that is prepared."""
+    application = _Application(function, target)
+    notes: dict[matrices.Key, LayerNote] = {}
+    with torch.no_grad():
+        for node, _, key in list(matrices.uses(function)):
+            if entry := plan.get(key):
+                notes.setdefault(key, LayerNote(node.origin, entry.form, entry.size, entry.error))
+                if entry.coded:
+                    application.quantize(node, entry.coded, entry.mixing)
+    return list(notes.values())
