@@ -1,5 +1,6 @@
 """Warnings that point at the user's own call, however deep in the compiler they arise."""
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Iterable
@@ -20,6 +21,6 @@ def listed(names: Iterable[str]) -> str:
 def warn(message: str) -> None:
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and not is_users(frame.f_code.co_filename):
+    while frame and (not is_users(name := frame.f_code.co_filename) or name == contextlib.__file__):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, PtecWarning, stacklevel=level)

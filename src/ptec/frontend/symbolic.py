@@ -17,6 +17,7 @@ from ptec.shapes import Condition, Expr, Scalar, apply
 from ptec.shapes.algebra import terms_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_LARGEST_SQUARE = 1 << 14
 
 
 def power(base: Scalar, exponent: Scalar) -> Any:
@@ -28,6 +29,22 @@ def power(base: Scalar, exponent: Scalar) -> Any:
     if exponent < 0:
         return 1 / result
     return shapes.to_float(result) if isinstance(exponent, float) else result
+
+
+def _whole_root(expr: sympy.Basic) -> sympy.Basic | None:
+    """The `n` of `int(sqrt(n))`."""
+    for names in (("TruncToInt", "FloorToInt"), ("OpaqueUnaryFn_sqrt",), ("ToFloat",)):
+        if type(expr).__name__ not in names:
+            return None
+        [expr] = expr.args
+    return expr
+
+
+def _integer_root(n: Scalar) -> Any:
+    """The count of squares up to `n`."""
+    if shapes.lower(n) < 0 or shapes.upper(n) > _LARGEST_SQUARE:
+        raise UnsupportedError(f"the square root of {n} cannot be a size; it may exceed {_LARGEST_SQUARE}")
+    return sum(shapes.minimum(n // root**2, 1) for root in range(1, math.isqrt(shapes.upper(n)) + 1))
 
 
 def _folding(op: str) -> Callable[..., Any]:
@@ -77,9 +94,10 @@ def _grows(size: Scalar) -> bool:
         return True
     if size.op == "sum":
         return all(not factors or (c > 0 and all(map(_grows, factors))) for c, factors in size.args)
-    if size.op in ("min", "max"):
+    if size.op in ("min", "max", "float", "floor", "ceil", "trunc", "round"):
         return all(map(_grows, size.args))
-    return size.op == "floordiv" and isinstance(size.args[1], int) and size.args[1] > 0 and _grows(size.args[0])
+    is_scaled = size.op in ("floordiv", "truediv", "fmul")
+    return is_scaled and not isinstance(size.args[1], Expr) and size.args[1] > 0 and _grows(size.args[0])
 
 
 def holds_from_two(condition: Condition) -> bool:
@@ -116,6 +134,8 @@ class Symbols:
             return bool(expr)
         if isinstance(expr, sympy.Number):
             return int(expr) if expr.is_Integer else float(expr)
+        if (square := _whole_root(expr)) is not None:
+            return _integer_root(self.convert(square))
         if (function := _FUNCTIONS.get(type(expr).__name__)) is None:
             raise UnsupportedError(f"the size {expr} cannot be computed at run time")
         return function(*map(self.convert, expr.args))

@@ -1,5 +1,6 @@
 """Python's operators on sizes and other scalars, by the names they have in a traced graph."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -75,4 +76,8 @@ def call_scalar(b: Builder, name: str, operands: Sequence[Any]) -> Any:
     is_float = _ON_TENSORS[name] in _OF_FLOATS or float in kinds
     exact_dtype = DType.bool if kinds == {bool} else DType.int64
     dtype = DType.float64 if is_float else exact_dtype
-    return b.item(b.elementwise(_ON_TENSORS[name], *(b.scalar(x, dtype) for x in operands)))
+    result = b.elementwise(_ON_TENSORS[name], *(b.scalar(x, dtype) for x in operands))
+    is_root = _ON_TENSORS[name] == "sqrt" or (name == "pow" and operands[1] == 0.5)
+    if is_root and shapes.lower(operands[0]) >= 0:  # So that a size that is made of it has a bound.
+        return b.item(result, 0, math.sqrt(shapes.upper(operands[0])))
+    return b.item(result)

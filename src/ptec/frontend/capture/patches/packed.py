@@ -12,14 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ptec.frontend.capture.patches.overrides import Override, overriding
-from ptec.frontend.symbolic import SYMBOLIC
 
 # For each `batch_sizes` that `_pack` made, its first element as a size of the graph.
-_BATCHES = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_BATCHES = WeakIdKeyDictionary()
 
 
 def check_batch(batch: Any, data: Tensor, batch_sizes: Tensor) -> None:
@@ -91,19 +89,10 @@ def _is_traced(*args: Any) -> bool:
     return any(map(is_fake, args))
 
 
-def _lists_sizes(data: Any, *_: Any, **__: Any) -> bool:
-    return any(isinstance(leaf, SYMBOLIC) for leaf in tree_leaves(data))
-
-
-def _from_sizes(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
-    return torch.tensor(data, dtype=dtype, device=device)
-
-
 _OVERRIDES = {
     torch._pack_padded_sequence: Override(_is_traced, _pack),
     torch._pad_packed_sequence: Override(_is_traced, _pad),
     torch._C._nn.pad_sequence: Override(_has_dynamic_size, _pad_each),
-    torch.as_tensor: Override(_lists_sizes, _from_sizes),  # It would fix lengths that are given as a list.
 }
 
 
