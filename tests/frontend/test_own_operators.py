@@ -58,17 +58,17 @@ def test_position_0_forgets_even_a_nan():
 
 class Attend(torch.nn.Module):
     def forward(self, queries, bias, keys, values, sinks):
-        return torch.ops.ptec.attend(queries, list(keys), list(values), [], [], bias, sinks, 3.0)
+        return torch.ops.ptec.attend(queries, list(keys), list(values), [], [], bias, sinks, 0.7, 3.0)
 
 
 def test_attention_with_sinks_takes_many_queries_by_blocks():
     def inputs(count, filled):
-        tensors = torch.randn(count, HEADS, KEY), torch.randn(count, filled)
+        tensors = torch.randn(1, HEADS, count, KEY), torch.randn(count, filled)
         return *tensors, torch.randn(2, 40, KEY), torch.randn(2, 40, VALUE), torch.randn(HEADS)
 
     torch.manual_seed(0)
     count, filled = Dim("count", min=1, max=300), Dim("filled", min=1, max=40)
-    sizes = {0: count}, {0: count, 1: filled}, None, None, None
+    sizes = {2: count}, {0: count, 1: filled}, None, None, None
     method = Loaded(ptec.compile(Attend(), inputs(5, 7), dynamic_shapes=sizes))
     for call in inputs(1, 1), inputs(128, 40), inputs(129, 3), inputs(300, 17):
         assert_same(method(*call), [Attend()(*call)])

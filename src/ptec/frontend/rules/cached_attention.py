@@ -22,9 +22,9 @@ _MOST_QUERIES = 128  # In one product. This bounds the scores of a long prompt.
 
 @operator("remember_(Tensor(a!)[] heads, Tensor positions, Tensor rows) -> ()", lambda *_: None)
 def _remember_in_place(heads: Sequence[Tensor], positions: Tensor, rows: Tensor) -> None:
-    """`rows` is [tokens, heads * width]."""
-    for head, part in zip(heads, rows.chunk(len(heads), 1), strict=True):
-        head.index_copy_(0, positions, part)
+    """`rows` is [1, heads, tokens, width]."""
+    for head, part in zip(heads, rows[0], strict=True):
+        head.index_copy_(0, positions, part.to(head.dtype))
 
 
 @operator(
@@ -37,15 +37,22 @@ def _remember(heads: Sequence[Tensor], positions: Tensor, rows: Tensor) -> list[
     return copies
 
 
+def _by_token(b: Importer, x: Value) -> Value:
+    """[tokens, heads * width], which is how the layer before made it."""
+    _, heads, tokens, width = x.shape
+    return b.reshape(b.transpose(x, 1, 2), (tokens, heads * width))
+
+
 @rule("ptec::remember", exact=True)
 def remember(b: Importer, heads: Sequence[Value], positions: Value, rows: Value) -> list[Value]:
-    return [b.put(head, 0, positions, part) for head, part in zip(heads, b.split(rows, 1, len(heads)), strict=True)]
+    parts = b.split(_by_token(b, rows), 1, len(heads))
+    return [b.put(head, 0, positions, b.cast(part, head.dtype)) for head, part in zip(heads, parts, strict=True)]
 
 
 @operator(
     "attend(Tensor queries, Tensor[] keys, Tensor[] values, Tensor[] key_scales, Tensor[] value_scales, Tensor bias, "
-    "Tensor? sinks, float? cap) -> Tensor",
-    lambda queries, _, values, *__: queries.new_empty(*queries.shape[:2], values[0].shape[1]),
+    "Tensor? sinks, float scale, float? cap) -> Tensor",
+    lambda queries, _, values, *__: queries.new_empty(1, queries.shape[2], queries.shape[1], values[0].shape[1]),
 )
 def _attend(
     queries: Tensor,
@@ -55,24 +62,25 @@ def _attend(
     value_scales: Sequence[Tensor],
     bias: Tensor,
     sinks: Tensor | None,
+    scale: float,
     cap: float | None,
 ) -> Tensor:
-    """`queries` is [tokens, heads, width], and `bias` is [tokens, filled positions].
+    """From [1, heads, tokens, width] to [1, tokens, heads, width]. `bias` is [tokens, filled positions].
 
     Integer codes come with a scale for each position. A head's sink is one more score, which has no value.
     """
 
     def read(heads: Sequence[Tensor], scales: Sequence[Tensor]) -> Tensor:
         rows = torch.stack([head[: bias.shape[1]] for head in heads]).float()
-        rows = rows * torch.stack([scale[: bias.shape[1]] for scale in scales]) if scales else rows
+        rows = rows * torch.stack([column[: bias.shape[1]] for column in scales]) if scales else rows
         return rows.repeat_interleave(queries.shape[1] // len(heads), 0)
 
-    scores = queries.transpose(0, 1) @ read(keys, key_scales).mT
-    scores = (scores.tanh() * cap if cap else scores) + bias
+    scores = queries @ read(keys, key_scales).mT * scale
+    scores = ((scores / cap).tanh() * cap if cap else scores) + bias
     if sinks is not None:
-        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(bias), 1)], 2)
+        scores = torch.cat([scores, sinks[:, None, None].expand(1, -1, len(bias), 1)], -1)
     weights = scores.softmax(-1)[..., : bias.shape[1]]
-    return (weights @ read(values, value_scales)).transpose(0, 1).contiguous()
+    return (weights @ read(values, value_scales)).transpose(1, 2).contiguous()
 
 
 def _filled(b: Importer, head: Value, count: Dim) -> Value:
@@ -107,9 +115,10 @@ def attend(
     value_scales: Sequence[Value],
     bias: Value,
     sinks: Value | None,
+    scale: float,
     cap: float | None,
 ) -> Value:
-    (tokens, heads, width), filled = queries.shape, bias.shape[1]
+    (_, heads, tokens, width), filled = queries.shape, bias.shape[1]
     group, result_width = heads // len(keys), heads * values[0].shape[1]
 
     def block(queries: Value, bias: Value) -> Value:
@@ -132,9 +141,9 @@ def attend(
         part = block(b.slice(flat, 0, start, count), b.slice(bias, 0, start, count))
         return [b.write_slice(result, part, 0, start)]
 
-    flat = b.reshape(queries, (tokens, heads * width))
+    flat = _by_token(b, b.mul(queries, scale / (cap or 1)))
     if shapes.upper(tokens) <= _MOST_QUERIES:
         result = block(flat, bias)
     else:
         [result] = b.loop(shapes.ceil_div(tokens, _MOST_QUERIES), [b.empty((tokens, result_width), flat.dtype)], turn)
-    return b.reshape(result, (tokens, heads, values[0].shape[1]))
+    return b.reshape(result, (1, tokens, heads, values[0].shape[1]))

@@ -56,18 +56,18 @@ def _view(step: Step, visibility: _Visibility) -> _View:
 
 
 def _write(step: Step, name: str, new: Tensor, view: _View, dtype: str) -> list[Tensor]:
-    _, count, width = new.shape
+    _, count, _, width = new.shape
     heads = [step.cache.buffer(f"{name}_{head}", view.rows, width, dtype=dtype) for head in range(count)]
-    torch.ops.ptec.remember_(heads, view.written, new.flatten(1).to(heads[0].dtype))
+    torch.ops.ptec.remember_(heads, view.written, new)
     return heads
 
 
 def _store(step: Step, name: str, source: Tensor, view: _View) -> _Stored:
-    new, kind = source[0].transpose(0, 1), step.cache.kind
+    kind = step.cache.kind
     if kind != "int8":
-        return _Stored(_write(step, name, new, view, kind), [], source)
-    scales = new.abs().amax(-1, keepdim=True).clamp(min=1e-30) / _LARGEST_CODE
-    heads = _write(step, name, (new / scales).round(), view, kind)
+        return _Stored(_write(step, name, source, view, kind), [], source)
+    scales = source.abs().amax(-1, keepdim=True).clamp(min=1e-30) / _LARGEST_CODE
+    heads = _write(step, name, (source / scales).round(), view, kind)
     return _Stored(heads, _write(step, f"{name}_scales", scales, view, "float32"), source)
 
 
@@ -98,10 +98,9 @@ def _attention(
     view = step.shared[attention_mask]
     keys, values = _stored(step, "keys", key, view), _stored(step, "values", value, view)
     scale, cap = rest.get("scaling") or query.shape[-1] ** -0.5, rest.get("softcap")
-    queries = query[0].transpose(0, 1) * (scale / (cap or 1))
     bias = view.bias if statically_known_true(query.shape[2] == key.shape[2]) else view.bias[-query.shape[2] :]
-    operands = keys.heads, values.heads, keys.scales, values.scales, bias, rest.get("s_aux"), cap
-    return step.mixed(torch.ops.ptec.attend(queries, *operands))[None], None
+    operands = keys.heads, values.heads, keys.scales, values.scales, bias, rest.get("s_aux"), scale, cap
+    return step.mixed(torch.ops.ptec.attend(query, *operands), axis=1), None
 
 
 @contextmanager

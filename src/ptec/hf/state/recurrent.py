@@ -36,7 +36,7 @@ def _convolution(
         past.copy_(window.narrow(0, hidden_states.shape[2], reach))
         hidden_states = window.T[None]
     result = functional.conv1d(hidden_states, weight[:, None], bias, dilation=dilation, groups=channels)
-    result = step.mixed(result[0].T).T[None]
+    result = step.mixed(result, axis=2)
     return hub.require("transformers.activations").ACT2FN[activation](result) if activation else result
 
 
@@ -54,7 +54,7 @@ def _recur(
     first = torch.ops.ptec.resume(state, step.start)
     results, last = torch.ops.ptec.linear_attention(first, queries, keys, values, decays, rates, betas)
     state.copy_(last)
-    return step.mixed(results)
+    return step.mixed(results, axis=0)
 
 
 def _delta_rule(

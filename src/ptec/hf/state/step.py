@@ -37,8 +37,8 @@ class Step:
         self._uses[kind] += 1
         return f"{kind}_{self._uses[kind] - 1}"
 
-    def mixed(self, result: Tensor) -> Tensor:
-        """Each layer with state passes its result, with the tokens first, through here."""
+    def mixed(self, result: Tensor, axis: int) -> Tensor:
+        """Each layer with state passes its result through here, and says which axis has the tokens."""
         return result
 
     @contextmanager
@@ -54,7 +54,8 @@ class Step:
 class Probe(Step):
     """Cuts each known path from the first token to the others, and marks that token with NaN to show any other path."""
 
-    def mixed(self, result: Tensor) -> Tensor:
+    def mixed(self, result: Tensor, axis: int) -> Tensor:
         marked = torch.ones_like(result)
-        marked[: min(1, len(result) - 1)] = torch.nan  # A layer may give only the last token's result.
+        if result.shape[axis] > 1:  # A layer may give only the last token's result.
+            marked.select(axis, 0).fill_(torch.nan)
         return marked

@@ -11,6 +11,7 @@ from torch.export import Dim, ExportedProgram
 
 from ptec import frontend
 from ptec.api.model import Trial
+from ptec.frontend.capture.patches.shortcuts import shortcuts
 from ptec.hf import hub, metadata
 from ptec.hf.state.attention import cached_attention
 from ptec.hf.state.recurrent import carried_recurrences
@@ -70,7 +71,8 @@ class Decoder(torch.nn.Module):
                 self(*inputs)
             self.cache.clear()
             length = Dim("tokens", min=1, max=self.cache.chunk_length)
-            return frontend.export(self, inputs, dynamic_shapes=({1: length}, None))
+            with shortcuts():
+                return frontend.export(self, inputs, dynamic_shapes=({1: length}, None))
 
 
 def _fix_frequencies(model: Any) -> None:
@@ -84,7 +86,7 @@ def _has_unknown_state(decoder: Decoder, chunk: Tensor) -> bool:
     """Whether a token reaches a later one past the layers that we know, however faintly."""
     probe = Probe(decoder.cache, torch.tensor([0]), chunk.shape[1])
     table = decoder.model.get_input_embeddings()
-    with table.register_forward_hook(lambda _table, _ids, rows: probe.mixed(rows.flatten(0, -2)).view_as(rows)):
+    with table.register_forward_hook(lambda _table, _ids, rows: probe.mixed(rows, axis=-2)):
         return bool(decoder.logits(chunk, probe).isnan().any())
 
 

@@ -1,0 +1,72 @@
+"""Sparing export the work that it repeats for each layer of a deep model. The graph is the same with and without."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx.experimental import proxy_tensor
+from torch.fx.proxy import TracerBase
+
+
+def _remembered_stacks() -> AbstractContextManager[Any]:
+    """Each layer reaches an operator by the same lines, so their text is made once."""
+    create_node = TracerBase.create_node
+    texts: dict[tuple[Any, ...], str | None] = {}
+
+    def create(tracer: TracerBase, *args: Any, **kwargs: Any) -> torch.fx.Node:
+        if not tracer.record_stack_traces:
+            return create_node(tracer, *args, **kwargs)
+        place = tuple((id(frame.f_code), frame.f_lasti) for frame in _frames())
+        tracer.record_stack_traces = place not in texts
+        try:
+            node = create_node(tracer, *args, **kwargs)
+        finally:
+            tracer.record_stack_traces = True
+        if text := texts.setdefault(place, node.stack_trace):
+            node.stack_trace = text
+        return node
+
+    return mock.patch.object(TracerBase, "create_node", create)
+
+
+def _frames() -> Iterator[Any]:
+    frame: Any = sys._getframe(2)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+@contextmanager
+def _whole_linear_layers() -> Iterator[None]:
+    """PyTorch finds the shape of a linear layer's result by tracing a transpose, two reshapes and a product."""
+    op, key = torch.ops.aten.linear.default, torch._C.DispatchKey.CompositeImplicitAutograd
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        operands = [x, weight] if bias is None else [x, weight, bias]
+        is_plain = all(isinstance(t, FakeTensor) and t.dtype == x.dtype and not t.requires_grad for t in operands)
+        sizes = [*x.shape[-1:], *weight.shape, *(weight.shape[:1] if bias is None else bias.shape)]
+        if is_plain and len(sizes) == 4 and all(isinstance(size, int) for size in sizes):
+            if sizes == [sizes[0], sizes[1], sizes[0], sizes[1]] and not proxy_tensor.get_proxy_mode():
+                return x.new_empty((*x.shape[:-1], weight.shape[0]))
+        return op._op_dk(key, x, weight, bias)
+
+    try:
+        with mock.patch.dict(op.py_kernels, {key: linear}):
+            op._dispatch_cache.clear()
+            yield
+    finally:
+        op._dispatch_cache.clear()
+
+
+@contextmanager
+def shortcuts() -> Iterator[None]:
+    """Nodes get no `tensor_meta`, which repeats their `val`, and a graph's Python is written only if it is run."""
+    no_metadata = mock.patch.object(proxy_tensor, "_extract_tensor_metadata", lambda _: None)
+    with _remembered_stacks(), _whole_linear_layers(), no_metadata, _use_lazy_graph_module(True):
+        yield
