@@ -1,5 +1,7 @@
 """Each kind of state that a language model may keep, against transformers' own pass with none."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -70,3 +72,36 @@ def test_an_unknown_recurrence_is_refused_however_faint(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(PtecError, match="nor a known recurrence.*ptec.compile"):
         hf.load(str(tmp_path))
+
+
+@pytest.mark.parametrize(("cache", "bytes_of_a_row", "error"), [("float16", 32, 2e-3), ("int8", 16 + 4, 5e-2)])
+def test_a_narrow_cache_is_small_and_close(cache, bytes_of_a_row, error, tmp_path):
+    model = saved(tmp_path, "MistralForCausalLM", **DECODER, sliding_window=8)
+    source = hf.load(str(tmp_path), max_length=LENGTH, cache=cache)
+    program = ptec.compile(source)
+    assert program._executable.methods[0].arenas[1] < 8 * (8 + 127) * bytes_of_a_row + 1024
+    method, tokens = Loaded(program), torch.randint(VOCABULARY, (1, 200), generator=torch.Generator().manual_seed(0))
+    want = model(tokens).logits
+    for start, end in itertools.pairwise([0, 5, 6, 134, 199, 200]):
+        [got] = method(tokens[:, start:end].clone(), torch.tensor([start]))
+        assert (got - want[:, end - 1]).norm() < error * want[:, end - 1].norm()
+
+
+def test_an_unknown_kind_of_cache_is_refused(tmp_path):
+    saved(tmp_path, "LlamaForCausalLM", **ONE_LAYER)
+    with pytest.raises(PtecError, match="float32, float16, int8"):
+        hf.load(str(tmp_path), cache="int4")
+
+
+def test_queries_that_are_scaled_by_an_unseen_position_are_refused(tmp_path):
+    settings = {"head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 2, "no_rope_layers": [0]}
+    saved(tmp_path, "Llama4ForCausalLM", **ONE_LAYER, **settings, floor_scale=100)
+    with pytest.raises(PtecError, match="--max-length of at most 99"):
+        hf.load(str(tmp_path))
+
+
+def test_the_exported_program_can_be_saved_and_compiled_later(tmp_path):
+    architecture, settings = KINDS["short convolution"]
+    model = saved(tmp_path, architecture, **settings)
+    torch.export.save(hf.load(str(tmp_path), max_length=16).methods["forward"], tmp_path / "model.pt2")
+    assert_follows(Loaded(ptec.compile(tmp_path / "model.pt2")), model, [3, 1, 2])

@@ -2,49 +2,33 @@
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptec import files
 from ptec.dtypes import DType
-from ptec.errors import BadFileError, PtecError
+from ptec.errors import PtecError
 from ptec.files import StrPath
-from ptec.hf import hub, metadata, runner_tokenizer, tokenizer
+from ptec.hf import hub, metadata
+from ptec.hf.tokenizer import read as read_tokenizer
 from ptec.runtime.inputs import tensor_inputs
 from ptec.runtime.session import Session
 
 
-class LanguageModel:
-    """Any file that follows the conventions of ExecuTorch's TextLLMRunner and has a cache, ours or not."""
+class Decoding(ABC):
+    """A file that gives the logits of the next token."""
 
-    def __init__(self, path: StrPath, weights: StrPath | None = None) -> None:
-        self.constants = metadata.read(path)
-        if metadata.CHUNK_LENGTH not in self.constants:
-            raise PtecError(
-                f"{path} is not a language model: it has no method {metadata.CHUNK_LENGTH}. "
-                "Make one with `ptec compile hf:NAME`."
-            )
-        self._session = Session(path, weights)
-        inputs = tensor_inputs(self._session.method("forward"))
-        if [(x.dtype, len(x.sizes)) for x in inputs] != [(DType.int64, 2), (DType.int64, 1)]:
-            raise PtecError(f"Cannot generate with {path}: its forward must take tokens and their position, as int64.")
-        tokens, position = inputs
-        [self.max_length] = self.constants.get(metadata.MAX_LENGTH, self.constants[metadata.CHUNK_LENGTH])
-        self._chunk_length = tokens.sizes[1]
-        self._takes_all_positions = position.sizes[0] > 1
+    def __init__(self, constants: dict[str, list[Any]]) -> None:
+        self.constants = constants
+        [self.max_length] = constants.get(metadata.MAX_LENGTH) or constants[metadata.CHUNK_LENGTH]
 
+    @abstractmethod
     def logits(self, tokens: list[int], start: int) -> Tensor:
         """Of the token after `tokens`, which go into the cache from the position `start`."""
-        for chunk in torch.split(torch.tensor([tokens]), self._chunk_length, dim=1):
-            positions = torch.arange(start, start + (chunk.shape[1] if self._takes_all_positions else 1))
-            result: Tensor = self._session.call("forward", [chunk, positions])[0]
-            start += chunk.shape[1]
-        return result.reshape(-1, result.shape[-1])[-1]
 
     def continuation(self, prompt: list[int], temperature: float = 0.0, seed: int | None = None) -> Iterator[int]:
         """Tokens, until an end token or until the cache is full."""
@@ -58,6 +42,46 @@ class LanguageModel:
             yield token
             tokens, start = [token], start + len(tokens)
 
+    def text(
+        self, codec: Any, prompt: list[int], max_new_tokens: int | None, temperature: float, seed: int | None
+    ) -> Iterator[str]:
+        if not prompt:
+            raise PtecError("The prompt is empty, and the model has no token to start from. Give some text.")
+        if len(prompt) > self.max_length:
+            raise PtecError(
+                f"The prompt has {len(prompt)} tokens, but the model holds only {self.max_length}. "
+                "Shorten it, or compile with a larger --max-length."
+            )
+        most = self.max_length if max_new_tokens is None else min(max_new_tokens, self.max_length)
+        return pieces(codec, prompt, itertools.islice(self.continuation(prompt, temperature, seed), most))
+
+
+class LanguageModel(Decoding):
+    """Any file that follows the conventions of ExecuTorch's TextLLMRunner and has a cache, ours or not."""
+
+    def __init__(self, path: StrPath, weights: StrPath | None = None) -> None:
+        constants = metadata.read(path)
+        if metadata.CHUNK_LENGTH not in constants:
+            raise PtecError(
+                f"{path} is not a language model: it has no method {metadata.CHUNK_LENGTH}. "
+                "Make one with `ptec compile hf:NAME`."
+            )
+        super().__init__(constants)
+        self._session = Session(path, weights)
+        inputs = tensor_inputs(self._session.method("forward"))
+        if [(x.dtype, len(x.sizes)) for x in inputs] != [(DType.int64, 2), (DType.int64, 1)]:
+            raise PtecError(f"Cannot generate with {path}: its forward must take tokens and their position, as int64.")
+        tokens, position = inputs
+        self._chunk_length = tokens.sizes[1]
+        self._takes_all_positions = position.sizes[0] > 1
+
+    def logits(self, tokens: list[int], start: int) -> Tensor:
+        for chunk in torch.split(torch.tensor([tokens]), self._chunk_length, dim=1):
+            positions = torch.arange(start, start + (chunk.shape[1] if self._takes_all_positions else 1))
+            result: Tensor = self._session.call("forward", [chunk, positions])[0]
+            start += chunk.shape[1]
+        return result.reshape(-1, result.shape[-1])[-1]
+
 
 def sample(logits: Tensor, temperature: float, random: torch.Generator) -> int:
     if not logits.max().isfinite():
@@ -66,29 +90,6 @@ def sample(logits: Tensor, temperature: float, random: torch.Generator) -> int:
         return int(logits.argmax())
     weights = ((logits.double() - logits.max()) / temperature).exp()
     return int(torch.multinomial(weights, 1, generator=random))
-
-
-def _read_tokenizer(program: StrPath, given: StrPath | None, constants: dict[str, list[Any]]) -> Any:
-    path = tokenizer.path_beside(program) if given is None else Path(given)
-    path = path / "tokenizer.json" if path.is_dir() else path
-    tokenizers = hub.require("tokenizers")
-    try:
-        contents = path.read_bytes()
-        loaded = tokenizers.Tokenizer.from_buffer(contents)
-    except (OSError, ValueError) as error:
-        raise BadFileError(
-            f"Cannot read {path} as a tokenizer: it is {files.describe(path)}. Name a tokenizer.json with --tokenizer."
-        ) from error
-    digest = tokenizer.digest(contents)
-    if given is None and constants.get(metadata.TOKENIZER_DIGEST) not in (None, [digest]):
-        raise BadFileError(f"{path} is not the tokenizer that {program} was saved with. To use it, pass --tokenizer.")
-    if metadata.TOKENIZER_ORIGINAL in constants and constants[metadata.TOKENIZER_DIGEST] == [digest]:
-        loaded = tokenizers.Tokenizer.from_str(
-            runner_tokenizer.restore(contents, *constants[metadata.TOKENIZER_ORIGINAL])
-        )
-    loaded.no_truncation()
-    loaded.no_padding()
-    return loaded
 
 
 def _as_chat(prompt: str, constants: dict[str, list[Any]]) -> str:
@@ -106,19 +107,14 @@ def _as_chat(prompt: str, constants: dict[str, list[Any]]) -> str:
     return str(text)
 
 
-def _encode(codec: Any, prompt: str, chat: bool, model: LanguageModel) -> list[int]:
+def checked(prompt: str, temperature: float, max_new_tokens: int | None) -> str:
+    if not 0 <= temperature < math.inf:
+        raise PtecError(f"The temperature must be 0 or more, not {temperature}.")
+    if max_new_tokens is not None and max_new_tokens < 0:
+        raise PtecError(f"--max-new-tokens must be 0 or more, not {max_new_tokens}.")
     if prompt != prompt.encode(errors="replace").decode():
         raise PtecError("The prompt is not valid UTF-8.")
-    text = _as_chat(prompt, model.constants) if chat else prompt
-    tokens: list[int] = codec.encode(text, add_special_tokens=not chat).ids or model.constants.get(metadata.BOS, [])
-    if not tokens:
-        raise PtecError("The prompt is empty, and the model has no token to start from. Give some text.")
-    if len(tokens) > model.max_length:
-        raise PtecError(
-            f"The prompt has {len(tokens)} tokens, but the model holds only {model.max_length}. "
-            "Shorten it, or compile with a larger --max-length."
-        )
-    return tokens
+    return prompt
 
 
 def pieces(codec: Any, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
@@ -149,12 +145,9 @@ def generate(
     chat: bool = False,
 ) -> Iterator[str]:
     """The text that follows `prompt`, piece by piece. With `chat`, the reply to it."""
-    if not 0 <= temperature < math.inf:
-        raise PtecError(f"The temperature must be 0 or more, not {temperature}.")
-    if max_new_tokens is not None and max_new_tokens < 0:
-        raise PtecError(f"--max-new-tokens must be 0 or more, not {max_new_tokens}.")
+    prompt = checked(prompt, temperature, max_new_tokens)
     model = LanguageModel(path, weights)
-    codec = _read_tokenizer(path, tokenizer, model.constants)
-    tokens = _encode(codec, prompt, chat, model)
-    most = model.max_length if max_new_tokens is None else min(max_new_tokens, model.max_length)
-    return pieces(codec, tokens, itertools.islice(model.continuation(tokens, temperature, seed), most))
+    codec = read_tokenizer(path, tokenizer, model.constants)
+    text = _as_chat(prompt, model.constants) if chat else prompt
+    tokens = codec.encode(text, add_special_tokens=not chat).ids or model.constants.get(metadata.BOS, [])
+    return model.text(codec, tokens, max_new_tokens, temperature, seed)

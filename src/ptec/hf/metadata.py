@@ -16,6 +16,7 @@ DYNAMIC = "enable_dynamic_shape"
 # These are ours.
 TASK = "get_task"
 CHAT_TEMPLATE = "get_chat_template"  # The Jinja text, and then the bos_token and eos_token that it refers to.
+CACHE = "get_cache"  # What keys and values are stored as.
 TOKENIZER_DIGEST = "get_tokenizer_sha256"
 TOKENIZER_ORIGINAL = "get_tokenizer_original"  # As JSON, the parts of the tokenizer that its file has in another form.
 TOKENIZER_CONFIG_DIGEST = "get_tokenizer_config_sha256"
@@ -29,6 +30,8 @@ LABELS = "get_labels"
 HEAD = "get_head"  # What a text model labels: "sequence", "tokens", "answer" or "none".
 ACTIVATION = "get_activation"  # From logits to scores: "softmax", "sigmoid" or "none".
 PROMPT = "get_prompt"  # What goes before each text that is embedded.
+IMAGE_TOKEN = "get_image_token_id"
+PROCESSOR_FILES = "get_processor_files"  # As JSON, those of a processor of images and text, but for its tokenizer.
 IMAGE_SIZE = "get_image_size"
 MIN_SIDE = "get_min_image_side"
 SIDE_STEP = "get_image_side_step"

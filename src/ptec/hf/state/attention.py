@@ -50,7 +50,7 @@ def _view(step: Step, visibility: _Visibility) -> _View:
     else:
         written, last = step.positions % rows, step.end - 1
         held = last - (last - torch.arange(bounded(step.end.clamp(max=rows), rows))) % rows
-    first = step.positions.new_zeros(())
+    first = step.positions.new_zeros(1, 1)
     allowed = visibility.allows(first, first, step.positions[:, None], held)
     return _View(rows, written, torch.where(allowed, 0.0, -torch.inf))
 

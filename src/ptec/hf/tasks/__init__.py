@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from ptec.hf.tasks import clip, detection, embeddings, image, language, seq2seq, sound, speaking, text
+from ptec.hf.tasks import clip, detection, embeddings, image, language, seq2seq, sound, speaking, text, vision_language
 from ptec.hf.tasks.task import Task, refusal
 
 # The first that knows the architecture takes it. The name of a bare encoder says the least, so text comes last.
 _IN_ORDER = (
     language.TASK,
+    vision_language.TASK,
     seq2seq.SPEECH,
     seq2seq.TEXT,
     sound.CTC,

@@ -11,6 +11,7 @@ from torch.export import Dim, ExportedProgram
 
 from ptec import frontend
 from ptec.api.model import Trial
+from ptec.errors import ShapeError
 from ptec.frontend.capture.patches.shortcuts import shortcuts
 from ptec.hf import hub, metadata
 from ptec.hf.state.attention import cached_attention
@@ -20,6 +21,7 @@ from ptec.hf.state.storage import Cache
 from ptec.hf.tasks.task import refusal
 
 DEFAULT_LENGTH = 2048
+_TOLERANCES = {"float16": 0.01, "int8": 0.2}  # Against transformers, which rounds no keys or values.
 
 
 class Decoder(torch.nn.Module):
@@ -90,8 +92,19 @@ def _has_unknown_state(decoder: Decoder, chunk: Tensor) -> bool:
         return bool(decoder.logits(chunk, probe).isnan().any())
 
 
+def _refuse_scaling_by_count(name: str, decoder: Decoder) -> None:
+    """Such a layer counts its tokens by transformers' own cache, which first shows far past where the proof looks."""
+    for layer in decoder.model.modules():
+        if getattr(layer, "attn_temperature_tuning", False) and decoder.cache.max_length >= layer.floor_scale:
+            raise ShapeError(
+                f"{name} scales its later queries in a way that a cache would change. "
+                f"Give a --max-length of at most {layer.floor_scale - 1}."
+            )
+
+
 def prove_state(name: str, decoder: Decoder, trials: Iterable[Trial]) -> None:
     """Refuses a model that carries more from token to token than we keep, or that looks ahead."""
+    _refuse_scaling_by_count(name, decoder)
     trials = list(trials)
     try:
         with decoder.keeping_state():
@@ -104,6 +117,10 @@ def prove_state(name: str, decoder: Decoder, trials: Iterable[Trial]) -> None:
     for got, want in pairs:
         if not torch.allclose(got, want, rtol=0, atol=1e-3 * want.nan_to_num(0, 0, 0).abs().max().item()):
             raise refusal(name, "gives other results with a cache of keys and values than without")
+
+
+def rounding_of(cache: str) -> tuple[float, str] | None:
+    return (_TOLERANCES[cache], f"keys and values are rounded to {cache}") if cache in _TOLERANCES else None
 
 
 def _token_ids(kind: str, *holders: Any) -> list[int]:
@@ -121,6 +138,7 @@ def constant_methods(decoder: Decoder, tokenizer: Any) -> dict[str, Any]:
         metadata.VOCABULARY: max(config.vocab_size, decoder.tokenizer_size),
         metadata.CACHED: True,
         metadata.DYNAMIC: True,
+        metadata.CACHE: decoder.cache.kind,
     }
     if bos := _token_ids("bos", *holders):
         methods[metadata.BOS] = bos[0]

@@ -2,7 +2,7 @@
 
 from ptec.errors import PtecError
 from ptec.hf import metadata
-from ptec.hf.uses import language, seq2seq, sound, text, vision
+from ptec.hf.uses import language, seq2seq, sound, text, vision, vision_language
 from ptec.hf.uses.use import Answer, Request, Use
 
 __all__ = ["Request", "answer"]
@@ -10,6 +10,7 @@ __all__ = ["Request", "answer"]
 # By the task that a file records.
 _USES: dict[str, Use] = {
     "language": language.USE,
+    "image-text-to-text": vision_language.USE,
     "speech-to-text": seq2seq.SPEECH,
     "text-to-text": seq2seq.TEXT,
     "ctc": sound.CTC,

@@ -42,18 +42,24 @@ def _frames() -> Iterator[Any]:
         frame = frame.f_back
 
 
+def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the operands are fake and certain to fit. Any others are left to PyTorch."""
+    operands = [x, weight] if bias is None else [x, weight, bias]
+    if not all(isinstance(t, FakeTensor) and t.dtype == x.dtype and not t.requires_grad for t in operands):
+        return False
+    if not all(isinstance(size, int) for t in operands for size in (t.shape[-1:] if t is x else t.shape)):
+        return False
+    return weight.dim() == 2 and x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
+
+
 @contextmanager
 def _whole_linear_layers() -> Iterator[None]:
     """PyTorch finds the shape of a linear layer's result by tracing a transpose, two reshapes and a product."""
     op, key = torch.ops.aten.linear.default, torch._C.DispatchKey.CompositeImplicitAutograd
 
     def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        operands = [x, weight] if bias is None else [x, weight, bias]
-        is_plain = all(isinstance(t, FakeTensor) and t.dtype == x.dtype and not t.requires_grad for t in operands)
-        sizes = [*x.shape[-1:], *weight.shape, *(weight.shape[:1] if bias is None else bias.shape)]
-        if is_plain and len(sizes) == 4 and all(isinstance(size, int) for size in sizes):
-            if sizes == [sizes[0], sizes[1], sizes[0], sizes[1]] and not proxy_tensor.get_proxy_mode():
-                return x.new_empty((*x.shape[:-1], weight.shape[0]))
+        if _is_plain(x, weight, bias) and not proxy_tensor.get_proxy_mode():
+            return x.new_empty((*x.shape[:-1], weight.shape[0]))
         return op._op_dk(key, x, weight, bias)
 
     try:
