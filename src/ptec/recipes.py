@@ -40,7 +40,9 @@ RECIPES = {
 def recipe_named(name: str | None) -> Recipe | None:
     if name not in (None, *RECIPES):
         *others, last = (f'"{known}"' for known in RECIPES)
-        raise PtecError(f"quantize must be {', '.join(others)} or {last}, not {name!r}. For other kinds, use torchao first.")
+        raise PtecError(
+            f"quantize must be {', '.join(others)} or {last}, not {name!r}. For other kinds, use torchao first."
+        )
     return None if name is None else RECIPES[name]
 
 

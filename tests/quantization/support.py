@@ -1,6 +1,7 @@
 """What the tests of quantization share."""
 
 import importlib
+import re
 
 import torch
 
@@ -23,3 +24,16 @@ def assert_close_codes(got, quantized, exact):
 def float_share(program, model):
     """The size of the file, as a share of the model's parameters in float32."""
     return len(program.to_bytes()) / sum(4 * parameter.numel() for parameter in model.parameters())
+
+
+def distance(got, want):
+    assert got.shape == want.shape
+    return float((got - want).norm() / want.norm())
+
+
+def stated_error(program):
+    return float(re.search(r"a relative error of ([\d.]+)%", str(program))[1]) / 100
+
+
+def forms(program):
+    return {layer.origin.module: layer.form for layer in program._notes["forward"].layers}

@@ -59,6 +59,8 @@ class Model:
         self._scores: Literal["tokens", "labels"] | None = None
         # For a language model: the samples in a text, or else in text that it writes itself.
         self._samples_in: Callable[[str | None], Samples] | None = None
+        # For a model that rounds by design: the tolerance that its file needs, and why.
+        self._rounding: tuple[float, str] | None = None
         self._companion: Companion | None = None
         for name, method in (methods if isinstance(methods, Mapping) else {"forward": methods}).items():
             self._add(name, method)

@@ -1,5 +1,6 @@
 """A compiled or loaded program."""
 
+import dataclasses
 import io
 import os
 import tempfile
@@ -92,6 +93,10 @@ class Program:
 
     def run(self, *inputs: Any, method: str | None = None) -> list[Any]:
         """Calls a method on the runtime, and gives eager's outputs as a flat list. State lasts from call to call."""
+        if any(map(dataclasses.is_dataclass, inputs)):
+            from ptec.frontend.capture.records import as_dicts  # The frontend is slow to import.
+
+            inputs = as_dicts(inputs)
         if self._session is None:
             self._session = self._open()
             self._session.warn_of_unshared_state()

@@ -14,6 +14,7 @@ from ptec.quantization.weights import learned_matrix
 from ptec.recipes import Format
 
 _FEWEST_WEIGHTS = 2048  # With fewer, the steps around a quantized layer take the bytes that it saves.
+_GROUP_FIELDS = 8  # The bytes that describe groups.
 _ROW_FORMATS = (Format(4), Format(4, 64), Format(4, 32), Format(8))
 
 Key = tuple[Any, str]  # Equal for equal weights, in any method and in any import of the model.
@@ -53,8 +54,8 @@ class Matrix:
         """In bytes. None is float32."""
         if format is None:
             return 4 * self.rows * self.width
-        scales = 2 * self.width // format.group if format.group else 4
-        return self.rows * (self.width * format.bits // 8 + scales)
+        scales = self.rows * 2 * self.width // format.group + _GROUP_FIELDS if format.group else self.rows * 4
+        return self.rows * self.width * format.bits // 8 + scales
 
     def tensor(self) -> Tensor:
         return self.weight.tensor().float()

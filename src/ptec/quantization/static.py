@@ -15,7 +15,7 @@ from ptec.ops.attributes import Conv
 from ptec.ops.quantized import DECODE, DEQUANTIZE, QUANTIZE, ROUND, Grid
 from ptec.passes import OPTIMIZE
 from ptec.passes.contents import note_special_states
-from ptec.quantization import interpreter, weights
+from ptec.quantization import equalizing, interpreter, weights
 from ptec.quantization.coverage import Coverage
 from ptec.quantization.ranges import Histogram
 from ptec.quantization.rounding import nearest
@@ -24,6 +24,7 @@ from ptec.recipes import RECIPES, Format
 from ptec.target import Target
 
 _BIAS_STEPS = 1 << 29  # XNNPACK holds a bias in 32 bits, in steps of the input's scale times the weight's.
+_EQUALIZING_SAMPLES = 32
 
 
 class _Observer:
@@ -113,6 +114,29 @@ def _apply(
     return notes
 
 
+def _run(
+    functions: Sequence[Function],
+    samples: Sequence[Calls],
+    overrides: interpreter.Overrides,
+    show: Callable[[str], None],
+    step: str,
+) -> None:
+    methods = Methods(functions)
+    for count, calls in enumerate(samples, 1):
+        show(f"{step}: sample {count} of {len(samples)}")
+        Tape(methods, calls, overrides).outputs()
+
+
+def _equalize(
+    functions: Sequence[Function], target: Target, samples: Sequence[Calls], show: Callable[[str], None]
+) -> None:
+    streams = {stream: function for function in functions for stream in equalizing.streams(function)}
+    if streams:
+        _run(functions, samples, equalizing.watchers(list(streams)), show, "Finding loud channels")
+    for stream, function in streams.items():
+        stream.equalize(Builder(function, target))
+
+
 def quantize(
     functions: Sequence[Function], target: Target, samples: Sequence[Calls], rounds: bool, show: Callable[[str], None]
 ) -> dict[str, list[LayerNote]]:
@@ -122,13 +146,12 @@ def quantize(
         weights.settle_weights(function, target)
         for step in OPTIMIZE:  # Batch normalization must be in the weights before they are rounded.
             step.run(function, target)
+    _equalize(functions, target, samples[:_EQUALIZING_SAMPLES], show)
     coverages = {function: Coverage(function) for function in functions}
-    observer, methods = _Observer(list(coverages.values())), Methods(functions)
-    for count, calls in enumerate(samples, 1):
-        show(f"Measuring ranges: sample {count} of {len(samples)}")
-        Tape(methods, calls, observer.overrides).outputs()
+    observer = _Observer(list(coverages.values()))
+    _run(functions, samples, observer.overrides, show, "Measuring ranges")
     grids, notes = observer.grids(), {}
     for function, coverage in coverages.items():
         notes[function.name] = _apply(Builder(function, target), coverage, observer, grids, rounds)
-        weights.quantize_matrices(function, target, RECIPES["int8"])  # Tables, and layers in loops and branches.
+        weights.quantize(function, target, RECIPES["int8"])  # Tables, and layers in loops and branches.
     return notes

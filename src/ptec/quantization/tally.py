@@ -11,6 +11,14 @@ from ptec.pte.text import size_text
 from ptec.recipes import Recipe
 
 _LEAST_BYTES = 1 << 16
+_ADVICE = {
+    "auto": "It skips small layers and grouped or transposed convolutions, and keeps what a budget has room for.",
+    "static": "It covers layers with float parameters, but not convolutions in loops, branches or unsampled methods.",
+}
+_ADVICE_WITHOUT_SAMPLES = (
+    "It covers linear, recurrent and embedding layers with float parameters. Convolutions need calibration: use "
+    'quantize="static" with samples.'
+)
 
 
 class Tally:
@@ -31,12 +39,11 @@ class Tally:
 
     def warn(self, recipe: Recipe) -> None:
         floats, codes = sum(self._floats.values()), sum(self._codes.values())
-        is_told = not codes and not recipe.calibrates  # The pass has said that it changed nothing.
-        if is_told or floats <= max(codes, _LEAST_BYTES):
+        if not codes:
+            outcome = "changed nothing"
+        elif floats > max(codes, _LEAST_BYTES):
+            outcome = f"leaves {floats / (floats + codes):.0%} of the weights' bytes in float ({size_text(floats)})"
+        else:
             return
-        advice = {
-            "auto": "The budget may have room for them. The report lists the layers that were considered.",
-            "static": "Samples must reach a convolution, outside any loop or branch, for it to be quantized.",
-        }.get(recipe.name, 'For convolutions, use quantize="static" with samples.')
-        share = f"{floats / (floats + codes):.0%} of the weights' bytes in float ({size_text(floats)})"
-        warnings.warn(f'quantize="{recipe.name}" leaves {share}. {advice}', PtecWarning, stacklevel=3)
+        advice = _ADVICE.get(recipe.name, _ADVICE_WITHOUT_SAMPLES)
+        warnings.warn(f'quantize="{recipe.name}" {outcome}. {advice}', PtecWarning, stacklevel=4)

@@ -1,13 +1,11 @@
 """Narrow weights: finding those that a model has, and quantizing the others when asked to."""
 
-import warnings
 from collections.abc import Iterator
 
 import torch
 
 from ptec import ops
 from ptec.dtypes import FLOATS, DType
-from ptec.errors import PtecWarning
 from ptec.ir import Function, Node, Value
 from ptec.ops import Builder, Weight, to_torch
 from ptec.ops.attributes import Along
@@ -111,8 +109,8 @@ def learned(b: Builder, tensor: torch.Tensor) -> Value:
     return b.constant(torch.nn.Parameter(tensor, requires_grad=False))
 
 
-def quantize_matrices(function: Function, target: Target, recipe: Recipe) -> bool:
-    """Quantizes the linear layers, those of recurrent cells among them, and the embedding tables. False if none."""
+def quantize(function: Function, target: Target, recipe: Recipe) -> None:
+    """Quantizes the linear layers, those of recurrent cells among them, and the embedding tables."""
     b = Builder(function, target)
     done: dict[Weight, Value | None] = {}
     remove_dead(function)
@@ -130,14 +128,3 @@ def quantize_matrices(function: Function, target: Target, recipe: Recipe) -> boo
         else:
             node.output.replace_with(b.cast(b.take(weight, 0, node.inputs[1]), matrix.dtype, implicit=True))
             node.erase()
-    return any(done.values())
-
-
-def quantize(function: Function, target: Target, recipe: Recipe) -> None:
-    if not quantize_matrices(function, target, recipe) and function.body.parameters:
-        warnings.warn(
-            f'quantize="{recipe.name}" changed nothing in {function.name}: it has no linear, recurrent or embedding '
-            'layer with float parameters. Convolutions need calibration: use quantize="static" with samples.',
-            PtecWarning,
-            stacklevel=2,
-        )
