@@ -19,6 +19,10 @@ SMALL = Profile(
     block_bytes=64,
     row_step=2,
     least_window_bytes=1,
+    least_winograd_depth=0,
+    least_winograd_tiles=0,
+    most_depthwise_taps=4,
+    most_zero_taps=2,
     batch_bytes=0,
     least_pixels=1,
     cut_bytes=0,
@@ -63,7 +67,7 @@ def strips_everywhere(turns=3):
 
 
 @contextmanager
-def short_sums():
+def small_limits():
     """The length from which sums go in stages is a limit of their precision, and so is no part of a profile."""
     with mock.patch.multiple(summation, _LONGEST=16, _RUN=4), strips_everywhere():
         yield

@@ -17,7 +17,7 @@ from tests.fuzz.graphs import EAGER
 from tests.fuzz.oracle import Runs, agree
 from tests.fuzz.rewrites import TOLERANCE, Audit
 from tests.fuzz.stock import runs_on_stock
-from tests.fuzz.tiles import SMALL, short_sums
+from tests.fuzz.tiles import SMALL, small_limits
 from tests.support import BACKENDS, Loaded, cloned, compiled
 
 MATCHED = "match eager"
@@ -157,7 +157,7 @@ class _Trial:
         audit = Audit(self.graph.calls, self.reached)
         profile = SMALL if self.graph.small_tiles else None
         try:
-            with audit.watching(), short_sums() if self.graph.small_tiles else nullcontext():
+            with audit.watching(), small_limits() if self.graph.small_tiles else nullcontext():
                 file = compiled(program, backend=backend, alignment=self.graph.alignment, _profile=profile)
         except ptec.PtecError as error:
             return self._refusal(error, f"on {backend}")

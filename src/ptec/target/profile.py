@@ -9,7 +9,7 @@ class Profile:
 
     # Attention
     cached_score_bytes: int = 1 << 20  # Up to here, scores stay in a core's own cache between the three steps.
-    blocked_score_bytes: int = 1 << 24  # One head with more goes by blocks of queries.
+    blocked_score_bytes: int = 1 << 22  # One head with more goes by blocks of queries.
     least_queries: int = 256  # In a block, since each block packs the keys again.
 
     # Feed-forward layers
@@ -17,6 +17,12 @@ class Profile:
     block_bytes: int = 1 << 20
     # Enough rows that reading the weights again for each block costs nothing, and whole tiles of 4, 6 or 7.
     row_step: int = 252
+
+    # Convolutions
+    least_winograd_depth: int = 256  # Multiplications for each element read or written. With fewer, the sums cost more.
+    least_winograd_tiles: int = 128  # In one image. With fewer, reading twice the weights takes much of the gain.
+    most_depthwise_taps: int = 25  # A larger filter goes in pieces.
+    most_zero_taps: float = 0.15  # The share that a filter may grow by, to read its input as wider pixels.
 
     # Batches of images
     batch_bytes: int = 1 << 22  # Layers that need more take a few images at a time.

@@ -4,6 +4,7 @@ from ptec.backends.backend import Backend
 from ptec.backends.partition import Refusal, partition
 from ptec.backends.tiling import attention, batches, rows
 from ptec.backends.xnnpack import exactness, legalize, nodes, schema
+from ptec.backends.xnnpack.convolutions import speed_up_convolutions
 from ptec.backends.xnnpack.cuts import cut
 from ptec.backends.xnnpack.group import XnnpackGroup
 from ptec.backends.xnnpack.integer.activations import use_integer_kernels
@@ -25,6 +26,7 @@ XNNPACK = Backend(
     (
         Pass("take images in turns", batches.by_images),
         Pass("keep exact", exactness.keep_exact),
+        Pass("speed up convolutions", speed_up_convolutions),
         # In one sweep, so that the transposes which this brings cancel as they appear.
         simplifying("tile and legalize", SIMPLIFY + attention.RULES + rows.RULES + legalize.RULES),
         Pass("keep NaN in products", keep_nan_in_products),
