@@ -10,6 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from ptec.api.model import Model
+from ptec.frontend.capture.forms import as_exported
 from ptec.frontend.importer.state.shared import SharedState
 
 State = dict[str, Any]
@@ -49,7 +50,8 @@ def _holds_tensor(module: torch.nn.Module, path: str) -> bool:
 def _run_module(module: torch.nn.Module, program: ExportedProgram, state: State, inputs: list[Any]) -> list[Any]:
     args, kwargs = pytree.tree_unflatten(inputs, program.call_spec.in_spec)
     own = {name: tensor for name, tensor in state.items() if _holds_tensor(module, name)}
-    outputs = torch.func.functional_call(module, own, tuple(args), kwargs, tie_weights=False)
+    with as_exported(module, program, own):
+        outputs = module(*args, **kwargs)
     state.update(own)
     return pytree.tree_leaves(outputs)
 

@@ -3,11 +3,10 @@
 import re
 import traceback
 
-import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ptec.errors import ExportError, ShapeError
-from ptec.frontend.capture.patches.recurrent import PACKED_ADVICE
+from ptec.frontend.capture.patches.constraints import least_size_advice
 from ptec.frontend.capture.patches.tracing import users_line
 
 
@@ -16,6 +15,8 @@ def _is_about_dims(error: Exception) -> bool:
 
 
 def explained(error: Exception, size_lines: dict[str, str]) -> ExportError | ShapeError:
+    if least_size := least_size_advice(error):
+        return ShapeError(least_size)
     summary = str(error).split("\n\n")[0].replace(' For more information, run with TORCH_LOGS="+dynamic".', "").strip()
     if _is_about_dims(error) and re.search(r"constant \([01]\)|0/1 specialized", summary):
         return ShapeError(f"PyTorch takes sizes 0 and 1 for fixed. Give the example a size of at least 2.\n{summary}")
@@ -24,9 +25,6 @@ def explained(error: Exception, size_lines: dict[str, str]) -> ExportError | Sha
         causes = [f"  {line} needs {guard}" for guard, line in list(equalities.items())[:8]]
         return ShapeError("\n".join(["A size that was declared dynamic cannot stay so:", *causes, summary]))
     line = users_line(traceback.extract_tb(error.__traceback__))
-    in_scope = (x for frame, _ in traceback.walk_tb(error.__traceback__) for x in frame.f_locals.values())
-    if any(type(x) is torch.nn.utils.rnn.PackedSequence for x in in_scope):
-        return ExportError(f"At {line}: {PACKED_ADVICE}.")
     advice = ""
     if isinstance(error, GuardOnDataDependentSymNode):
         advice = "\nPython code depends on a tensor's values. Use torch.cond, or state the fact with torch._check."

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from ptec.errors import ExportError
 from ptec.frontend.capture import small_sizes
 from ptec.frontend.capture.explaining import explained
+from ptec.frontend.capture.forms import in_plain_form
 from ptec.frontend.capture.patches import patched
 from ptec.frontend.capture.patches.assignments import Assignments, plain_attributes
 from ptec.frontend.capture.patches.bodies import local_assumptions, note_local_assumptions
@@ -69,6 +70,10 @@ def export(
     if not isinstance(args, tuple | list):
         raise ExportError(f"The example arguments must be a tuple, such as (x,), not {type(args).__name__}.")
     warn_if_training(model)
+    return in_plain_form(_export, model, args, kwargs, dynamic_shapes)
+
+
+def _export(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
     args, kwargs = _distinct((tuple(args), kwargs and dict(kwargs)))
     assignments, sizes = Assignments(model), small_sizes.SmallSizes()
 
