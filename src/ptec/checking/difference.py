@@ -27,7 +27,7 @@ class Difference(NamedTuple):
 def quantized_tolerance(model: Model, recipe: Recipe | None) -> tuple[float, str] | None:
     """The tolerance for a quantized model, and why it needs one."""
     rounding = "an activation that is rounded to an integer may fall either way"
-    if recipe and model._trials:  # They come from a quantized model.
+    if recipe and model._trials and not recipe.calibrates:  # They come from a quantized model.
         return _DEEP_ROUNDING_ERROR, rounding
     if recipe:
         return recipe.tolerance, "the file is quantized, and the reference is the float model"

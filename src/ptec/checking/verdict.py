@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ import torch
 from ptec.api.compiler import checked_bounds
 from ptec.api.model import FORMS, Model
 from ptec.api.program import Program
+from ptec.api.samples import Calibration
 from ptec.checking.comparison import Outcome, compare
 from ptec.checking.difference import quantized_tolerance
 from ptec.checking.locating import explain
+from ptec.checking.quality import cost_line
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
 from ptec.pte.text import count_text, printable
@@ -69,7 +72,8 @@ def judge(
     outcomes = _until_a_difference(compare(session, model, bounds, tolerance, recipe), say)
     calls = [outcome.call for outcome in outcomes if outcome.was_run and outcome.call.method in model.methods]
     if outcomes and outcomes[-1].differs:
-        if calls and calls[-1] is outcomes[-1].call:
+        calibrates = recipe and recipe.calibrates  # Explaining compiles again, which would take minutes.
+        if calls and calls[-1] is outcomes[-1].call and not calibrates:
             show_step("Looking for the cause")
             say(explain(session, model, calls, bounds, tolerance, recipe))
         say(f"{session.name} does not match {against}")
@@ -92,6 +96,7 @@ def check(
     tolerance: float | None = None,
     bounds: Bounds | None = None,
     quantize: str | None = None,
+    calibration: Calibration | None = None,
     cpu: str | None = None,
 ) -> Verdict:
     """Compares a program with its model, from small shapes to large. The state of neither is changed.
@@ -100,14 +105,19 @@ def check(
         model: A `Model`, or the `methods` of one.
         tolerance: The error allowed, as a share of a result's largest magnitude.
         bounds: With `quantize`, as they were given to `compile`.
+        calibration: As it was given to `compile`, to also measure the error on the held-out samples.
         cpu: The emulated Arm core to run on, such as "cortex-a53".
     """
     if not isinstance(program, Program):
         raise PtecError(f"Cannot check a {type(program).__name__}. Give what ptec.compile or ptec.load returns.")
     if isinstance(model, torch.nn.Module):
         raise PtecError(f"A module needs example inputs. Give {FORMS}.")
-    settings = tolerance, checked_bounds(bounds), recipe_named(quantize)
+    checked, recipe = checked_bounds(bounds), recipe_named(quantize)
     model = model if isinstance(model, Model) else Model(model)
     lines: list[str] = []
-    matches = judge(program._open(cpu), model, *settings, source="the model", cpu=cpu, say=lines.append)
+    matches = judge(
+        program._open(cpu), model, tolerance, checked, recipe, source="the model", cpu=cpu, say=lines.append
+    )
+    if matches and (calibration is not None or (recipe and recipe.calibrates)):
+        lines += filter(None, [cost_line(partial(program._open, cpu), model, checked, recipe, calibration)])
     return Verdict(matches, lines)
