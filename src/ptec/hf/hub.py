@@ -88,6 +88,9 @@ class Checkpoint:
             yield
         except PtecError:
             raise
+        except ImportError as error:  # Its text runs over several lines, and says what to install.
+            advice = " ".join(str(error).partition("Please note")[0].split())
+            raise PtecError(f"Cannot load the {what} of {self.name}: {advice}") from error
         except Exception as error:  # transformers passes on whatever its parsers raise.
             if "trust_remote_code" in str(error):
                 raise UnsupportedError(

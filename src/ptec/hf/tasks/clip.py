@@ -69,7 +69,7 @@ def _build(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -> Mod
     loaded = checkpoint.any_tokenizer()
     if is_padded := _counts_padding(texts, *calls[1]):
         calls = [(torch.nn.functional.pad(tokens, (0, length - tokens.shape[1])),) for tokens, _ in calls]
-    for_images = image.exported(images, config.vision_config, checkpoint, options.max_batch or 1)
+    for_images = image.exported(images, config.vision_config, checkpoint, max_batch=1)
     pixels = torch.ones(1, config.vision_config.num_channels, *for_images.constants[metadata.IMAGE_SIZE])
     scoring = _logit_constants(checkpoint.name, images, texts, pixels, calls[0])
     for_texts = text.exported(texts, checkpoint.name, loaded, calls)
