@@ -109,6 +109,8 @@ def _path(parameter: Value, result: Value) -> list[Node]:
         value = pending.pop()
         if node := value.node:
             sources = node.inputs if node.op is ops.RESHAPE else overwritable(node) if value is node.outputs[0] else ()
+            if node.op is ops.LOOP:
+                sources = [node.inputs[node.outputs.index(value)]]
             unseen = [source for source in sources if source not in readers]
             readers |= dict.fromkeys(unseen, value)
             pending += unseen

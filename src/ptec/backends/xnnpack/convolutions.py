@@ -78,7 +78,8 @@ def _piece(b: Builder, node: Node[Conv], combs: tuple[_Comb, ...], *bias: Value)
     )
 
     def picked(taps: torch.Tensor) -> torch.Tensor:
-        return functional.pad(taps, last_axis_first(margins))[(..., *(slice(None, None, comb.step) for comb in combs))]
+        steps = [slice(None, None, step) for step in (1, 1, *(comb.step for comb in combs))]
+        return functional.pad(taps, last_axis_first(margins))[tuple(steps)]
 
     axes = list(zip(attrs.pads, margins, attrs.dilation, combs, strict=True))
     pads = tuple((before + a * dilation, after + z * dilation) for (before, after), (a, z), dilation, _ in axes)
