@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn import functional
 from torch.nn.utils import rnn
 
 import ptec
@@ -100,6 +101,15 @@ def test_lengths_in_a_list(convert):
         return layer(rnn.pack_padded_sequence(x.nan_to_num(), convert(lengths), batch_first=True))[1]
 
     check(Around(model, nn.GRU(3, 4)), _call(5, 5, 3), _call(5, 2, 1), backends=["portable"])
+
+
+def test_lengths_in_a_list_as_long_as_a_dynamic_batch():
+    def model(x, lengths, layer):
+        packed = rnn.pack_padded_sequence(x, lengths.cpu().tolist(), batch_first=True, enforce_sorted=False)
+        output = rnn.pad_packed_sequence(layer(packed)[0], batch_first=True)[0].transpose(1, 2)
+        return functional.max_pool1d(output, output.size(2)), functional.avg_pool1d(output, kernel_size=output.size(2))
+
+    check(Around(model, nn.GRU(3, 4)), *_calls(), dims=DIMS, backends=["xnnpack"])
 
 
 def test_a_list_of_sequences():

@@ -12,11 +12,13 @@ from ptec.frontend.capture.patches.recurrent import whole_recurrent_layers
 from ptec.frontend.capture.patches.size_values import sizes_as_values
 from ptec.frontend.capture.patches.strides import free_strides
 from ptec.frontend.capture.patches.tracing import quiet, whole_stacks
+from ptec.frontend.capture.patches.whole_windows import pooling_whole_sizes
 
 _FOR_EVERY_MODEL = (
     whole_recurrent_layers,
     packed_sequences,
     sizes_as_values,
+    pooling_whole_sizes,
     numpy_as_torch,
     least_squares_shapes,
     proving_constraints,

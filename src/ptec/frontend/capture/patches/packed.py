@@ -3,14 +3,17 @@
 PyTorch gives the packed data a wrong shape while it exports, and its padding takes only fixed lengths.
 """
 
+import sys
+from collections import UserList
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -89,7 +92,34 @@ def _is_traced(*args: Any) -> bool:
     return any(map(is_fake, args))
 
 
+class _Lengths(UserList[Any]):
+    """What `tolist` gives of lengths that are about to be packed. Only another use of it fixes their number."""
+
+    def __init__(self, items: Any = ()) -> None:
+        self.source = items
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return [x.item() if isinstance(x, Tensor) else x for x in self.source]
+
+
+def _is_unread(data: Any, *_: Any, **__: Any) -> bool:
+    return type(data) is _Lengths and "data" not in vars(data)
+
+
+def _listing_lazily() -> Any:
+    original = FakeTensor.tolist
+
+    def tolist(x: FakeTensor) -> Any:
+        is_dynamic = x.dim() == 1 and isinstance(x.shape[0], torch.SymInt)
+        is_for_packing = is_dynamic and "pack_padded_sequence" in sys._getframe(1).f_code.co_names
+        return _Lengths(x.clone()) if is_for_packing else original(x)
+
+    return mock.patch.object(FakeTensor, "tolist", tolist)
+
+
 _OVERRIDES = {
+    torch.as_tensor: Override(_is_unread, lambda data, *args, **kwargs: torch.as_tensor(data.source, *args, **kwargs)),
     torch._pack_padded_sequence: Override(_is_traced, _pack),
     torch._pad_packed_sequence: Override(_is_traced, _pad),
     torch._C._nn.pad_sequence: Override(_has_dynamic_size, _pad_each),
@@ -109,6 +139,7 @@ def _without_state_check(original: Callable[..., None]) -> Callable[..., None]:
 def packed_sequences() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(overriding(_OVERRIDES))
+        stack.enter_context(_listing_lazily())
         for layer in (nn.RNNBase, nn.LSTM):
             checker = _without_state_check(layer.check_forward_args)
             stack.enter_context(mock.patch.object(layer, "check_forward_args", checker))

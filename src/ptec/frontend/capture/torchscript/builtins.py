@@ -105,6 +105,8 @@ IN_ANY_CASE = {
     "aten::_convolution": "torch.convolution({0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8})",
     "aten::_pack_padded_sequence": "torch._pack_padded_sequence({all})",
     "aten::_pad_packed_sequence": "torch._pad_packed_sequence({all})",
+    "aten::_native_multi_head_attention": "fused.attention({all})",
+    "aten::_transformer_encoder_layer_fwd": "fused.encoder_layer({all})",
     "aten::pad_sequence": "torch._C._nn.pad_sequence({all})",
 }
 

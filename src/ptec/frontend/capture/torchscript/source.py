@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ptec.frontend.capture.torchscript import builtins
+from ptec.frontend.capture.torchscript import builtins, fused
 from ptec.frontend.capture.torchscript.builtins import IN_ANY_CASE, WITHOUT_KERNEL
 from ptec.frontend.origins import is_users
 
@@ -53,7 +53,7 @@ def _users_place(node: Any) -> str | None:
 class _Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.scope: dict[str, Any] = {"torch": torch, "math": math, "types": types, "script": builtins}
+        self.scope: dict[str, Any] = {"torch": torch, "math": math, "types": types, "script": builtins, "fused": fused}
         self.names: dict[int, str] = {}
         self._sizes: dict[int, str] = {}  # For an integer, or a tensor that only holds one: the number.
         self._depth, self._place = 1, ""
@@ -189,7 +189,7 @@ class _Writer:
             case "prim::ConstantChunk":
                 return f"{operands[0]}.chunk({node.i('chunks')}, {node.i('dim')})"
             case "prim::PythonOp" if not node.scalar_args():
-                return f"{self.literal(node.pyobj())}({listed})"
+                return f"{self.literal(getattr(node.pyobj(), 'original_fn', node.pyobj()))}({listed})"
             case "prim::isinstance" if classes := _classes(node):
                 return f"isinstance({operands[0]}, {classes}) and not isinstance({operands[0]}, bool)"
             case "prim::Enter" | "prim::Exit" if str(node.inputsAt(0).type()).endswith(_HARMLESS_CONTEXTS):
