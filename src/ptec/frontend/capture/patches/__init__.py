@@ -8,17 +8,17 @@ from ptec.frontend.capture.patches.guard_lines import noting_guard_lines
 from ptec.frontend.capture.patches.least_squares import least_squares_shapes
 from ptec.frontend.capture.patches.numpy_calls import numpy_as_torch
 from ptec.frontend.capture.patches.packed import packed_sequences
+from ptec.frontend.capture.patches.pools import dynamic_pools
 from ptec.frontend.capture.patches.recurrent import whole_recurrent_layers
 from ptec.frontend.capture.patches.size_values import sizes_as_values
 from ptec.frontend.capture.patches.strides import free_strides
 from ptec.frontend.capture.patches.tracing import quiet, whole_stacks
-from ptec.frontend.capture.patches.whole_windows import pooling_whole_sizes
 
 _FOR_EVERY_MODEL = (
     whole_recurrent_layers,
     packed_sequences,
     sizes_as_values,
-    pooling_whole_sizes,
+    dynamic_pools,
     numpy_as_torch,
     least_squares_shapes,
     proving_constraints,
