@@ -149,3 +149,37 @@ class Ordered(nn.Module):
 def test_what_cannot_be_translated_is_refused_by_its_line():
     with pytest.raises(ptec.PtecError, match=r"(?s)test_torchscript.py:\d+ sizes.sort\(\).*aten::sort"):
         compiled(exported(torch.jit.script(Ordered()), [torch.ones(2, 3)]))
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.TransformerEncoderLayer(4, 2, 8, activation="gelu", batch_first=True, norm_first=True)
+        self.second = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.third = nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def forward(self, x):
+        steps = torch.arange(x.size(1))
+        x = self.second(self.first(x, src_key_padding_mask=(x[..., 0] > 0) & (steps > 0)), steps > steps[:, None])
+        return self.third(x, x, x)
+
+
+def test_layers_that_were_traced_as_fused_kernels():
+    with torch.no_grad():
+        traced = torch.jit.trace(Attending().eval(), torch.randn(3, 7, 4))
+    assert "_transformer_encoder_layer_fwd" in str(traced.inlined_graph)
+    check(traced, *_calls(), dims=DIMS, backends=["portable"])
+
+
+class PartlyPython(nn.Linear):
+    @torch.jit.ignore
+    def shifted(self, x: Tensor) -> Tensor:
+        return x + self.bias
+
+    def forward(self, x):
+        return self.shifted(x @ self.weight)
+
+
+def test_a_method_that_was_left_to_python():
+    model, x = torch.jit.script(PartlyPython(4, 4).eval()), torch.randn(2, 4)
+    torch.testing.assert_close(ptec.compile(model, (x,)).run(x)[0], model(x))

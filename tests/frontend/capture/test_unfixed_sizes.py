@@ -32,6 +32,11 @@ MODELS = {
     "windows": lambda x: (torch.hann_window(x.size(2)), torch.hamming_window(x.size(0), periodic=False)),
     "one_hot": lambda x: functional.one_hot(x.argmax(-1), num_classes=x.size(2)),
     "take_along_dim": lambda x: (x.take_along_dim(x.argsort() - 3, -1), torch.take_along_dim(x, x[:, :1].argsort(), 2)),
+    "covariance": lambda x: (
+        torch.corrcoef(x[0]),
+        x[0, 0].cov(correction=0),
+        torch.cov(x[0], fweights=(x[0, 0] > 0) + 1, aweights=x[0, 1].abs()),
+    ),
     "affine_grid": lambda x: (
         functional.affine_grid(x[:, :2, :3], (x.size(0), 1, x.size(0), x.size(2)), align_corners=True),
         functional.affine_grid(x[:, :3, :4], (x.size(0), 1, 2, 3, x.size(2)), align_corners=False),

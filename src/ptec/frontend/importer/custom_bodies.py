@@ -37,6 +37,8 @@ def blaming_body(op: OpOverload) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
+        if op.namespace == "prims":  # PyTorch defines these as custom operators, but the user cannot change them.
+            raise UnsupportedError("the runtime has no kernel for it") from error
         fix = "" if op._schema.is_mutable else f", or define {op._schema.name}.out and register it with the runtime"
         raise UnsupportedError(f"it has no out variant, and its body is refused: {error}. Change that{fix}") from error
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from ptec.frontend.capture.patches.constraints import proving_constraints
+from ptec.frontend.capture.patches.covariance import traced_covariance
 from ptec.frontend.capture.patches.guard_lines import noting_guard_lines
 from ptec.frontend.capture.patches.least_squares import least_squares_shapes
 from ptec.frontend.capture.patches.numpy_calls import numpy_as_torch
@@ -19,6 +20,7 @@ _FOR_EVERY_MODEL = (
     packed_sequences,
     sizes_as_values,
     dynamic_pools,
+    traced_covariance,
     numpy_as_torch,
     least_squares_shapes,
     proving_constraints,

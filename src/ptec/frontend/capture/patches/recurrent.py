@@ -18,7 +18,6 @@ from torch._subclasses.fake_tensor import is_fake
 
 from ptec.frontend.capture.patches.packed import check_batch
 
-PACKED_ADVICE = "packed sequences cannot be compiled; run the layer on the padded batch, and pick outputs by length"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 

@@ -61,12 +61,12 @@ def _one_hot(input: Tensor, num_classes: Any) -> Tensor:
 def _affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:
     def centres(count: Any) -> Tensor:
         distances = 2 * torch.arange(count, dtype=theta.dtype) + 1 - count
-        return distances / torch.sym_max(count - 1 if align_corners else count, 1)
+        return distances / torch.sym_max(count - 1 if align_corners else count, 1)  # type: ignore[no-any-return]
 
     torch._check(theta.shape[0] == size[0])
     by_axis = torch.meshgrid(*map(centres, size[2:]), indexing="ij")
     places = torch.stack([*by_axis[::-1], torch.ones_like(by_axis[0])], -1)
-    return torch.einsum("...k,nck->n...c", places, theta)  # type: ignore[no-any-return]
+    return torch.einsum("...k,nck->n...c", places, theta)
 
 
 def _take_along(input: Tensor, indices: Tensor, dim: int) -> Tensor:
