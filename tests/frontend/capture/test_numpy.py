@@ -67,6 +67,7 @@ MODELS = {
         torch.as_tensor([(x.shape[0], 2)]),
         x.new_tensor([x.shape[0] / 2]),
     ),
+    "limits": lambda x: x * np.clip(x.shape[0], 2, 7) * np.minimum(x.shape[0], 3.5) * np.power(x.shape[0], -0.5),
     "positions": _positions,
     "there and back": _there_and_back,
     "sharing memory": _sharing_memory,

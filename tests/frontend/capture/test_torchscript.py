@@ -183,3 +183,10 @@ class PartlyPython(nn.Linear):
 def test_a_method_that_was_left_to_python():
     model, x = torch.jit.script(PartlyPython(4, 4).eval()), torch.randn(2, 4)
     torch.testing.assert_close(ptec.compile(model, (x,)).run(x)[0], model(x))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_packed_weights_are_refused():
+    quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)).eval())
+    with pytest.raises(ptec.PtecError, match="native object.*float model"):
+        exported(torch.jit.script(quantized), [torch.ones(2, 4)])

@@ -89,6 +89,11 @@ def _is_one_number(data: Any = None, *args: Any, **kwargs: Any) -> bool:
     return isinstance(data, SYMBOLIC) and not args and not kwargs
 
 
+def _are_three_numbers(*args: Any, **kwargs: Any) -> bool:
+    are_numbers = all(isinstance(x, (*SYMBOLIC, int, float)) for x in args)
+    return len(args) == 3 and are_numbers and holds_symbols(args) and not kwargs
+
+
 _IN_NUMPY = {
     "arange": Override(_has_symbols, _arange),
     "linspace": Override(_has_symbols, _linspace),
@@ -102,6 +107,7 @@ _IN_NUMPY = {
     "ascontiguousarray": Override(_needs_tensor, lambda *args, **kwargs: _contiguous(tensor_of(*args, **kwargs))),
     **dict.fromkeys(("max", "amax"), Override(_is_list_of_sizes, partial(reduce, torch.sym_max))),
     **dict.fromkeys(("min", "amin"), Override(_is_list_of_sizes, partial(reduce, torch.sym_min))),
+    "clip": Override(_are_three_numbers, lambda x, lo, hi: np.minimum(np.maximum(x, lo), hi)),
     **dict.fromkeys(("round", "around"), Override(_is_one_number, lambda x: x if _is_int(x) else np.rint(x))),
 }
 

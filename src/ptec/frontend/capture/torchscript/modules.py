@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves
 
+from ptec.errors import ExportError
 from ptec.frontend.capture.torchscript.source import translated
 from ptec.frontend.symbolic import SYMBOLIC
 
@@ -77,6 +78,11 @@ class _Twins:
         attributes = dict(torch._C._jit_debug_module_iterators(scripted)["named_attributes"])  # type: ignore[attr-defined]
         names = {id(tensor): name for name, tensor in parameters.items()}
         for name, value in attributes.items():
+            if isinstance(value, torch.ScriptObject) and name not in children and not hasattr(value, "__obj_flatten__"):
+                raise ExportError(
+                    f"The TorchScript module {kind} keeps {name} in a native object, as quantized and mobile layers "
+                    "do. Compile the float model, and pass `quantize` to ptec."
+                )
             if isinstance(value, list) and value and all(id(item) in names for item in value):
                 members[name] = _by_name([names[id(item)] for item in value])
         twin: nn.Module = type(kind, (nn.Module,), members)()
