@@ -33,6 +33,8 @@ class DType(Enum):
     uint32 = 28
     uint64 = 29
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and analyses ask for it at every value.
+
     def __repr__(self) -> str:
         return self.name
 

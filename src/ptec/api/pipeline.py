@@ -11,6 +11,7 @@ from ptec.backends.portable import LOWER
 from ptec.emit import EmitOptions, emit
 from ptec.emit.arenas import OverBudgetError
 from ptec.ir import Function
+from ptec.ir.garbage import collector_paused
 from ptec.notes import MethodNotes, Tiling
 from ptec.passes import CHECK_SIZES, OPTIMIZE, Pass, runner
 from ptec.passes.contents import note_special_states
@@ -66,6 +67,7 @@ def _emit_within_budgets(
     return executable, notes
 
 
+@collector_paused()
 def build(
     functions: dict[Function, Settings], listeners: Sequence[Listener] = ()
 ) -> tuple[Executable, dict[str, MethodNotes]]:

@@ -110,6 +110,20 @@ def sink_reshape(b: Builder, node: Node) -> Value | None:
     return b.respell(b.copy(node, *sources), node.output.shape)
 
 
+@_SINKING.on(ops.RESHAPE)
+def drop_flattening_around_layer(b: Builder, node: Node[Shaped]) -> Value | None:
+    """`addmm` takes a matrix, but a linear layer any number of axes."""
+    layer = node.inputs[0].made_by(ops.LINEAR)
+    flat = layer.inputs[0].made_by(ops.RESHAPE) if layer and layer.output.only_user is node else None
+    if not layer or not flat:
+        return None
+    [x], shape = flat.inputs, node.attrs.shape
+    if not shape or x.shape != (*shape[:-1], flat.output.shape[-1]) or shape[-1] != layer.output.shape[-1]:
+        return None
+    b.origin = layer.origin
+    return b.copy(layer, x, *layer.inputs[1:])
+
+
 def _permuted(x: Value) -> tuple[Value, tuple[int, ...]] | None:
     permute = x.made_by(ops.PERMUTE)
     return (permute.inputs[0], permute.attrs.order) if permute else None

@@ -17,6 +17,9 @@ class Profile:
     block_bytes: int = 1 << 20
     # Enough rows that reading the weights again for each block costs nothing, and whole tiles of 4, 6 or 7.
     row_step: int = 252
+    deepest_product: int = 1024  # A tile of rows this wide stays in the first cache. A wider layer goes by columns.
+    hidden_block: int = 512
+    column_step: int = 32  # Whole tiles of 8, 16 or 32.
 
     # Convolutions
     least_winograd_depth: int = 256  # Multiplications for each element read or written. With fewer, the sums cost more.

@@ -36,7 +36,7 @@ def _row_operands(node: Node) -> list[Value] | None:
     return varying if Trait.ELEMENTWISE in node.op.traits and is_plain else None
 
 
-def _feed_forward(last: Node) -> tuple[Value, list[Node]] | None:
+def feed_forward(last: Node) -> tuple[Value, list[Node]] | None:
     """The input and the nodes of a layer that widens each row, acts on it, and ends in `last`."""
     nodes: dict[Node, None] = {}
     sources: set[Value] = set()
@@ -67,7 +67,7 @@ def feed_forward_by_blocks(b: Builder, node: Node) -> Value | None:
         return None
     fitting_rows = profile.block_bytes * upper(rows) // hidden.type.max_bytes
     block = profile.row_step * max(1, fitting_rows // profile.row_step)
-    if upper(rows) < 2 * block or not (found := _feed_forward(node)):
+    if upper(rows) < 2 * block or not (found := feed_forward(node)):
         return None
     source, nodes = found
     flat = b.reshape(source, (rows, source.shape[-1]))

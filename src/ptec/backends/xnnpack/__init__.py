@@ -2,7 +2,7 @@
 
 from ptec.backends.backend import Backend
 from ptec.backends.partition import Refusal, partition
-from ptec.backends.tiling import attention, batches, rows
+from ptec.backends.tiling import attention, batches, hidden, rows
 from ptec.backends.xnnpack import exactness, legalize, nodes, schema
 from ptec.backends.xnnpack.convolutions import speed_up_convolutions
 from ptec.backends.xnnpack.cuts import cut
@@ -28,7 +28,7 @@ XNNPACK = Backend(
         Pass("keep exact", exactness.keep_exact),
         Pass("speed up convolutions", speed_up_convolutions),
         # In one sweep, so that the transposes which this brings cancel as they appear.
-        simplifying("tile and legalize", SIMPLIFY + attention.RULES + rows.RULES + legalize.RULES),
+        simplifying("tile and legalize", SIMPLIFY + attention.RULES + rows.RULES + hidden.RULES + legalize.RULES),
         Pass("keep NaN in products", keep_nan_in_products),
         Pass("use integer kernels", use_integer_kernels),
         SCHEDULE,
