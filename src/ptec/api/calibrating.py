@@ -13,7 +13,10 @@ from ptec.api.program import Program
 from ptec.api.samples import Calibration, calls_of, read
 from ptec.errors import PtecError, PtecWarning
 from ptec.ir import Function
-from ptec.notes import LayerNote
+from ptec.notes import LayerNote, Tiling
+from ptec.passes import SCHEDULE
+from ptec.api.pipeline import Settings
+from ptec.backends.tiling.fitting import Tiler, tile
 from ptec.ops.weight import on_threads
 from ptec.passes.limits import refuse_absurd_sizes
 from ptec.pte import writer
@@ -23,6 +26,8 @@ from ptec.recipes import Recipe
 from ptec.runtime.session import Session
 from ptec.target import Target
 
+_STRIPS_SHARE = 1 / 3  # Of the memory without strips: a quarter for the codes, and some for one strip in float.
+_STRIPS_SLACK = 1.25  # Nearer to the least memory, strips overlap too much.
 _PADDING = 256  # The most that alignment and a wider form's description add to one weight.
 
 
@@ -56,12 +61,24 @@ def _too_small(budget: int, least: int) -> PtecError:
     )
 
 
+def _in_strips(function: Function, target: Target) -> list[Tiling]:
+    """The portable kernels compute in float, so a whole layer at once would take the memory that codes are to save."""
+    SCHEDULE.run(function, target)
+    tiler = Tiler(function, on_kernels=True)
+    return tile(function, target, tiler.plan(max(_STRIPS_SHARE * tiler.most_bytes, _STRIPS_SLACK * tiler.least_bytes)))
+
+
 @dataclass(frozen=True)
 class Compilation:
     imported: Callable[[], list[Function]]  # The model's methods, anew each time.
     built: Callable[[list[Function]], Program]
-    target: Target
+    settings: Settings
+    is_selective: bool
     show: Callable[[str], None]
+
+    @property
+    def target(self) -> Target:
+        return self.settings.target
 
     def _noted(self, functions: list[Function], layers: dict[str, list[LayerNote]]) -> Program:
         program = self.built(functions)
@@ -107,16 +124,23 @@ class Compilation:
                 raise _too_small(budget, size)
             spare = max(0, spare - 2 * (size - budget))  # A weight that is used in two ways may be stored twice.
 
-    def _static(self, samples: Samples, rounds: bool) -> Program:
-        functions = self._fresh()
+    def _static(self, samples: Samples) -> Program:
+        functions, has_integers = self._fresh(), self.settings.backend.delegate is not None
         with reproducibly():
-            layers = static.quantize(functions, self.target, list(map(calls_of, samples.fitting())), rounds, self.show)
-        return self._noted(functions, layers)
+            fitting = list(map(calls_of, samples.fitting()))
+            layers = static.quantize(functions, self.target, fitting, has_integers, self.show)
+        # A budget chooses its own strips, and a selective build may lack the kernels that cut them.
+        is_free = self.settings.emit.memory_budget is None and not self.is_selective
+        tilings = {x.name: _in_strips(x, self.target) for x in functions if is_free and not has_integers}
+        program = self._noted(functions, layers)
+        for name, notes in (program._notes or {}).items():
+            notes.tilings = tilings.get(name, notes.tilings)
+        return program
 
     def measured(
-        self, model: Model, recipe: Recipe, calibration: Calibration | None, budget: int | None, has_integers: bool
+        self, model: Model, recipe: Recipe, calibration: Calibration | None, budget: int | None
     ) -> Program:
-        """Quantized, and with its error. `has_integers` is whether the backend has kernels that compute on codes."""
+        """Quantized, and with its error."""
         functions = self.imported()
         for function in functions:
             refuse_absurd_sizes(function)
@@ -125,7 +149,7 @@ class Compilation:
         if recipe.name == "auto":
             program = self._auto(functions, samples, model._scores, budget)
         elif recipe.name == "static":
-            program = self._static(samples, has_integers)
+            program = self._static(samples)
         else:
             program = self.built(self._fresh())
         try:

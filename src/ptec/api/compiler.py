@@ -142,9 +142,9 @@ def compile(
                 tally.warn(recipe)
             return program
 
-        compilation = calibrating.Compilation(load, built, target, _show)
+        compilation = calibrating.Compilation(load, built, settings, operators is not None, _show)
         if recipe and (calibrates or calibration is not None or (_tells_cost and model._samples_in)):
-            program = compilation.measured(model, recipe, calibration, file_budget, own_backend.delegate is not None)
+            program = compilation.measured(model, recipe, calibration, file_budget)
         else:
             program = built(load())
     program._companion = model._companion

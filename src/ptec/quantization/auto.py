@@ -25,7 +25,7 @@ _CORRECTION = (
 _LEAST_DAMPING = 0.1
 _ROUNDING_NOISE = (6.5 / 255) ** 2 / 12  # Of an input that is rounded to 8 bits, as a share of its mean square.
 _UNASKED_SPARE = 0.07  # Without a budget, the share of bytes that goes to the layers that need it most.
-_GROUP_HANDICAP = 1.1  # XNNPACK's kernels for groups are slower, so groups must gain clearly.
+_LEAST_GAIN_OF_GROUPS = 0.2  # Of the whole loss. On many rows, XNNPACK takes 1.5 to 3 times as long with groups.
 _TRIED_ROWS = 64
 _CHUNK_ELEMENTS = 1 << 22
 _MOST_INPUT_ELEMENTS = 1 << 26
@@ -114,7 +114,7 @@ class Auto:
         self._price_unseen()
 
     def _priced(self, matrix: Matrix, loss: Callable[[Format], float]) -> list[Option]:
-        options = [Option(f, matrix.size(f), loss(f) * (_GROUP_HANDICAP if f.group else 1)) for f in matrix.formats]
+        options = [Option(f, matrix.size(f), loss(f)) for f in matrix.formats]
         return [*options, Option(None, matrix.size(None), 0.0)]
 
     def _weigh(self, group: Group, seen: list[inputs.Seen]) -> None:
@@ -149,12 +149,17 @@ class Auto:
 
     def choose(self, spare: int | None) -> dict[Matrix, Format | None]:
         """`spare` is in bytes beyond the smallest plan. Without it, heads get 8 bits, and the rest a little over 4."""
-        options = dict(self._options)
+        options, heads = self._options, set(filter(matrices.is_head, self._matrices))
         if spare is None:
-            heads = set(filter(matrices.is_head, self._matrices))
             options = {matrix: choices[-2 if matrix in heads else 0 : -1] for matrix, choices in options.items()}
             spare = int(_UNASKED_SPARE * sum(options[matrix][0].size for matrix in options.keys() - heads))
-        return {matrix: option.format for matrix, option in allocate(options, spare).items()}
+        # A head mostly sees one row, and a lookup multiplies nothing.
+        busy = {matrix for matrix in options if matrix not in heads and any(x.op is ops.LINEAR for x in matrix.uses)}
+        ungrouped = {matrix: [x for x in options[matrix] if not (x.format and x.format.group)] for matrix in busy}
+        best, fast = allocate(options, spare), allocate(options | ungrouped, spare)
+        least, more = (sum(option.loss for option in chosen.values()) for chosen in (best, fast))
+        chosen = best if least < (1 - _LEAST_GAIN_OF_GROUPS) * more else fast
+        return {matrix: option.format for matrix, option in chosen.items()}
 
     def rounded(self, formats: dict[Matrix, Format | None]) -> Plan:
         """Each layer is fitted to the inputs that the layers before it give, now that they are rounded."""

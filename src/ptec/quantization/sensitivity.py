@@ -21,12 +21,12 @@ from ptec.recipes import Format
 _USUAL_SHARE = 0.99  # Of the rows. The others may be thousands of times as loud, and GPTQ all but cancels their error.
 
 
-@dataclass
+@dataclass(eq=False)
 class Sensitivity:
     """Sums over all samples, for one group."""
 
     # For each matrix, the squared gradient at each of its outputs.
-    outputs: dict[Matrix, Tensor] = field(default_factory=dict)
+    outputs: dict[Matrix, Tensor]
     # By sample and input: for each time that the input is read, the squared gradient that each of its rows leads to.
     rows: dict[tuple[int, Value], list[Tensor]] = field(default_factory=dict)
     lookups: Tensor | None = None  # For a table: the Gram matrix of the gradients at the rows that were looked up.
@@ -35,7 +35,7 @@ class Sensitivity:
     def shares(self, matrix: Matrix) -> Tensor:
         """The part of the group's sensitivity that each row of the matrix has."""
         total = sum(float(squares.sum()) for squares in self.outputs.values())
-        if matrix in self.outputs and total > 0:
+        if self.outputs[matrix].any():
             return self.outputs[matrix] / total
         return torch.full((matrix.rows,), 1 / matrix.rows, dtype=torch.float32)
 
@@ -73,11 +73,12 @@ def _probe(output: Tensor, is_logits: bool, random: torch.Generator) -> Tensor:
 
 class _Survey:
     def __init__(self, groups: Sequence[Group]) -> None:
-        self.found = {group: Sensitivity() for group in groups}
+        self.found = {group: Sensitivity({x: torch.zeros(x.rows, dtype=torch.float32) for x in group}) for group in groups}
         self.widest = 0  # The most elements that one group has read.
         self._elements: dict[Group, int] = defaultdict(int)
         self._sample = 0
         self._times: dict[Node, int] = defaultdict(int)
+        self._rows: dict[tuple[Sensitivity, Value], list[Tensor]] = {}  # Of the current sample.
         self._anchor = torch.zeros((), requires_grad=True)  # Every watched result depends on it.
         self._overrides = {
             use: partial(self._watch, group, matrix, use) for group in groups for matrix in group for use in matrix.uses
@@ -93,7 +94,7 @@ class _Survey:
             change = interpreter.meaning(node)(_rounded_images(x), weight, *operands[2:], **attrs) - result
             result.register_hook(partial(self._note_filter, found, change.detach()))
         elif node.op is ops.LINEAR:
-            times = found.rows.setdefault((self._sample, node.inputs[0]), [])
+            times = self._rows.setdefault((found, node.inputs[0]), [])
             if self._times[node] == len(times):
                 times.append(x.new_zeros(x.shape[:-1].numel()))
                 self._elements[group] += x.numel()
@@ -114,12 +115,25 @@ class _Survey:
     @staticmethod
     def _note_layer(found: Sensitivity, matrix: Matrix, rows: Tensor, gradient: Tensor) -> None:
         squares = gradient.reshape(-1, matrix.rows).square().nan_to_num_(0, 0, 0)
-        found.outputs[matrix] = squares.sum(0) + found.outputs.get(matrix, 0)
+        found.outputs[matrix] += squares.sum(0)
         if len(rows) == len(squares):
             rows += squares.sum(1)
 
+    def _keep_rows(self) -> None:
+        """In one block. Many small ones, left between the sample's large tensors, would fragment the heap."""
+        parts = [rows for times in self._rows.values() for rows in times]
+        kept = iter(torch.cat(parts).split(list(map(len, parts))) if parts else ())
+        for (found, value), times in self._rows.items():
+            found.rows[self._sample, value] = [next(kept) for _ in times]
+        self._rows.clear()
+
     def add(self, methods: Methods, calls: Calls, scores: bool) -> None:
+        self._differentiate(methods, calls, scores)
+        self._keep_rows()
         self._times.clear()
+        self._sample += 1
+
+    def _differentiate(self, methods: Methods, calls: Calls, scores: bool) -> None:
         random = torch.Generator().manual_seed(self._sample)
         with torch.enable_grad():
             outputs = Tape(methods, calls, self._overrides).outputs()
@@ -129,7 +143,6 @@ class _Survey:
         # Without gradients, as when a model returns only indices, every row and layer counts alike.
         if floats:
             torch.autograd.backward(floats, [_probe(x.detach(), scores and x.ndim > 0, random) for x in floats])
-        self._sample += 1
 
 
 def measure(

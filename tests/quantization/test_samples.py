@@ -1,0 +1,104 @@
+"""What `calibration` and `--calibrate` take, and what they refuse."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import ptec
+from tests.quantization.support import frozen
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(50, 64), nn.Linear(64, 64)
+
+    def forward(self, x, index, power=2):
+        return self.layer(x + self.table(index)) ** power
+
+
+@pytest.fixture(scope="module")
+def pair():
+    model = frozen(Pair)
+    samples = [(torch.randn(2, 64), torch.randint(50, (2,))) for _ in range(5)]
+    rows = {0: Dim("rows", max=4)}
+    return ptec.export(model, (*samples[0], 2), dynamic_shapes=(rows, rows, None)), samples
+
+
+def auto(program, calibration, **options):
+    return ptec.compile(program, **{"quantize": "auto", "calibration": calibration, **options})
+
+
+def test_every_form_of_the_same_samples_gives_the_same_bytes(pair, tmp_path):
+    program, samples = pair
+    for number, (x, index) in enumerate(samples):
+        np.savez(tmp_path / f"{number}.npz", index=index.int().numpy(), x=x.double().numpy())
+    (tmp_path / ".DS_Store").write_text("not a sample")
+
+    def refilled():
+        x, index = (part.clone() for part in samples[0])
+        return ((x.copy_(a), index.copy_(b)) for a, b in samples)
+
+    forms = [
+        tmp_path,
+        str(tmp_path),
+        [{"index": index, "x": x} for x, index in samples],
+        [[x.numpy(), index.numpy(), 2] for x, index in samples],
+        [{"forward": sample} for sample in samples],
+        refilled(),
+    ]
+    assert {auto(program, form).to_bytes() for form in forms} == {auto(program, samples).to_bytes()}
+
+
+@pytest.mark.parametrize(("shape", "held_out"), [((20,), 2), ((15, 3), 3)])
+def test_one_file_may_hold_a_large_batch_or_a_stack(pair, tmp_path, shape, held_out):
+    np.savez(tmp_path / "all.npz", np.random.default_rng(0).normal(size=(*shape, 64)), np.zeros(shape, int))
+    assert f"on {held_out} held-out samples" in str(auto(pair[0], tmp_path / "all.npz"))
+
+
+def test_held_out_samples_take_no_part_and_an_endless_source_ends(pair):
+    program, samples = pair
+    first = auto(program, samples).to_bytes()
+    changed = ([(x * (2 if at == which else 1), i) for at, (x, i) in enumerate(samples)] for which in range(5))
+    assert sum(auto(program, some).to_bytes() == first for some in changed) == 1
+    assert "on 32 held-out samples" in str(auto(program, itertools.cycle(samples), quantize="int8"))
+
+
+X, INDEX = torch.ones(2, 64), torch.tensor([0, 1])
+
+
+@pytest.mark.parametrize(
+    ("calibration", "options", "message"),
+    [
+        (None, {}, "needs samples of real inputs"),
+        (None, {"quantize": "static"}, "--calibrate"),
+        ([], {}, "no sample"),
+        ([(X[:1], INDEX[:1])], {}, "only one sample"),
+        (5, {}, "a path or an iterable"),
+        ([X, X], {}, r"has 1 tensor, but forward takes x: float32\[rows, 64\]"),
+        ([(X[:, :9], INDEX)] * 2, {}, "with rows from 0 to 4"),
+        ([(X, INDEX.float())] * 2, {}, "index is float32"),
+        ([(X * torch.nan, INDEX)] * 2, {}, "holds a NaN"),
+        ([(X, INDEX + 60)] * 2, {}, "fails on a sample in table"),
+        ([{"y": X, "z": INDEX}] * 2, {}, "keys are not the inputs"),
+        (["some text"] * 2, {}, "takes tensors"),
+        ("no/such/folder", {}, "Cannot read no/such/folder"),
+        (__file__, {}, "numpy.savez"),
+        ([(X, INDEX)] * 2, {"quantize": None}, "Add --quantize"),
+        ([(X, INDEX)] * 2, {"quantize": "static", "file_budget": 10}, "needs --quantize auto"),
+        ([(X, INDEX)] * 2, {"file_budget": "87MB"}, "whole number of bytes"),
+    ],
+)
+def test_refusals(pair, calibration, options, message):
+    with pytest.raises(ptec.PtecError, match=message):
+        auto(pair[0], calibration, **options)
+
+
+def test_a_damaged_file_is_named(pair, tmp_path):
+    (tmp_path / "cut.npz").write_bytes(b"PK\x03\x04 and no more")
+    with pytest.raises(ptec.PtecError, match=r"cut\.npz as arrays"):
+        auto(pair[0], tmp_path)
