@@ -10,9 +10,11 @@ NARROWEST_TABLE = 32  # A narrower one holds biases, such as those of relative p
 class Format(NamedTuple):
     bits: int
     group: int | None = None  # How many weights share a scale. None is a whole row.
+    wide_rows: int = 0  # So many rows at the start have 8 bits instead. A vocabulary has its common tokens there.
 
     def __str__(self) -> str:
-        return f"{self.bits} bits" + (f" in groups of {self.group}" if self.group else "")
+        wide = f"8 bits in {self.wide_rows:,} rows, then " if self.wide_rows else ""
+        return f"{wide}{self.bits} bits" + (f" in groups of {self.group}" if self.group else "")
 
 
 class Recipe(NamedTuple):

@@ -112,9 +112,9 @@ def test_the_spare_bytes_go_to_the_layer_that_matters():
 
 
 class Tied(nn.Module):
-    def __init__(self):
+    def __init__(self, rows=1000):
         super().__init__()
-        self.table, self.middle, self.head = nn.Embedding(1000, 96), nn.Linear(96, 96), nn.Linear(96, 1000, bias=False)
+        self.table, self.middle, self.head = nn.Embedding(rows, 96), nn.Linear(96, 96), nn.Linear(96, rows, bias=False)
         self.head.weight = self.table.weight
 
     def forward(self, tokens):
@@ -133,6 +133,28 @@ def test_a_tied_table_is_stored_once_and_its_rows_come_back_unmixed(backend):
         logits, rows = method(tokens)
         assert distance(rows, model(tokens)[1]) < 0.02
         assert distance(logits, model(tokens)[0]) < 0.05
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_common_rows_of_a_long_table_get_more_bits(backend):
+    model = frozen(Tied, 4096)
+    model.head.bias = nn.Parameter(-torch.arange(4096.0), requires_grad=False)
+    model.table.weight /= 10
+    samples = list(torch.randint(200, (10, 2, 30)))
+    source = ptec.Model(exported(model, samples[:1]))
+    source._scores = "tokens"
+    budget = smallest(source, samples, backend=backend) + 90_000
+    method = Loaded(compiled(source, quantize="auto", calibration=samples, file_budget=budget, backend=backend))
+    wide = int(re.match(r"8 bits in ([\d,]+) rows, then 4", forms(method.program)["table"])[1].replace(",", ""))
+    tokens = torch.stack([torch.arange(wide - 30, wide), torch.arange(wide, wide + 30)])
+    tokens[:, 0] = torch.tensor([0, 4095])
+    (logits, rows), (want_logits, want_rows) = method(tokens), model(tokens)
+    assert max(map(distance, rows[0], want_rows[0])) < 0.02 < min(map(distance, rows[1], want_rows[1]))
+    assert max(map(distance, rows[1], want_rows[1])) < 0.3
+    assert distance(logits - model.head.bias, want_logits - model.head.bias) < 0.2
+    for bad in (-1, 4096):
+        with pytest.raises(RuntimeError):
+            method(torch.full((2, 30), bad))
 
 
 class Branching(nn.Module):

@@ -24,7 +24,7 @@ def _use_linear_layers(model: nn.Module) -> None:
 
 def _config(layer: nn.Linear | nn.Embedding, recipe: Recipe) -> Any:
     torchao = hub.require("torchao.quantization")
-    bits, group = recipe.format_for(layer.weight.shape[1])
+    bits, group, _ = recipe.format_for(layer.weight.shape[1])
     codes = getattr(torch, f"int{bits}")
     granularity, scales = (torchao.PerGroup(group), torch.bfloat16) if group else (torchao.PerAxis(0), None)
     if isinstance(layer, nn.Embedding):

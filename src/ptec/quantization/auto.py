@@ -22,6 +22,7 @@ from ptec.recipes import Format
 _CORRECTION = (
     0.6  # The share of earlier layers' error that a layer tries to undo. All of it would fit the samples only.
 )
+_DAMPING = 2.5  # With as many rows as channels.
 _LEAST_DAMPING = 0.1
 _ROUNDING_NOISE = (6.5 / 255) ** 2 / 12  # Of an input that is rounded to 8 bits, as a share of its mean square.
 _UNASKED_SPARE = 0.07  # Without a budget, the share of bytes that goes to the layers that need it most.
@@ -43,7 +44,7 @@ def _chunks(weight: Tensor) -> Sequence[Tensor]:
 
 def _feedback(gram: Tensor, mixing: Mixing, rows: int) -> Feedback:
     """The fewer the rows that were seen, the more it is like rounding to the nearest."""
-    return Feedback(mixing.of_gram(gram), max(_LEAST_DAMPING, len(gram) / max(rows, 1)))
+    return Feedback(mixing.of_gram(gram), max(_LEAST_DAMPING, _DAMPING * len(gram) / max(rows, 1)))
 
 
 def _rounding_share(weight: Tensor, format: Format) -> float:
@@ -56,8 +57,14 @@ def _some_rows(weight: Tensor) -> Tensor:
     return weight[:: len(weight) // _TRIED_ROWS + 1]
 
 
+def _over_rows(energies: Tensor, format: Format, unit: dict[Format, float]) -> float:
+    """The loss of a matrix, from each row's energy and each format's loss for a unit of it."""
+    wide, rest = energies[: format.wide_rows], energies[format.wide_rows :]
+    return float(wide.sum()) * unit[Format(8)] + float(rest.sum()) * unit[format]
+
+
 def _entry(matrix: Matrix, coded: Coded | None, format: Format | None, mixing: Mixing | None, error: float) -> Entry:
-    return Entry(coded, mixing, str(format or "float32"), matrix.size(format), error)
+    return Entry(coded, mixing, str(format or "float32"), matrix.size(format), error, format.wide_rows if format else 0)
 
 
 def _residual(layer: Node) -> tuple[Node, int] | None:
@@ -131,9 +138,11 @@ class Auto:
         self._bases[group] = _Basis(mixing, feedback if any(matrix.is_table for matrix in group) else None)
         noise = _ROUNDING_NOISE * float(gram.diag() @ mixing.gains.square())
         for matrix, (weight, shares) in weights.items():
-            energy = float((_column_squares(weight, shares) / mixing.gains.square()).mean()) * bool(gram.any())
+            squares = torch.cat([(chunk / mixing.gains).square().mean(1) for chunk in _chunks(weight)])
+            energies = shares * squares * bool(gram.any())
             tried = mixing.of_weights(_some_rows(weight))
-            losses = {f: energy * (_rounding_share(tried, f) * feedback.remaining + noise) for f in matrix.formats}
+            unit = {format: _rounding_share(tried, format) * feedback.remaining + noise for format in matrix.formats}
+            losses = {format: _over_rows(energies, format, unit) for format in matrix.formats}
             self._options[matrix] = self._priced(matrix, losses.__getitem__)
 
     def _price_unseen(self) -> None:
@@ -144,7 +153,8 @@ class Auto:
             if not options[-2].loss > 0:
                 tried, at_eight_bits = _some_rows(matrix.tensor()), usual * matrix.size(None)
                 shares = {format: _rounding_share(tried, format) + _ROUNDING_NOISE for format in matrix.formats}
-                losses = {format: at_eight_bits * share / shares[Format(8)] for format, share in shares.items()}
+                energies = torch.full([matrix.rows], at_eight_bits / shares[Format(8)] / matrix.rows)
+                losses = {format: _over_rows(energies, format, shares) for format in matrix.formats}
                 self._options[matrix] = self._priced(matrix, losses.__getitem__)
 
     def choose(self, spare: int | None) -> dict[Matrix, Format | None]:
@@ -202,7 +212,8 @@ class Auto:
                 missing = product(weight, drift.T) + (0 if residual is None else residual)
                 weight = weight + _CORRECTION * mixing.undone(feedback.solved(mixing.of_inputs(missing)))
             encode = feedback.rounded if feedback else nearest
-            coded = joined([encode(mixing.of_weights(chunk), format) for chunk in _chunks(weight)])
+            parts = (weight[: format.wide_rows], Format(8)), (weight[format.wide_rows :], format)
+            coded = joined([encode(mixing.of_weights(x), own) for part, own in parts if len(part) for x in _chunks(part)])
             tried = mixing.of_weights(_some_rows(weight))
             change = Coded(_some_rows(coded.codes), _some_rows(coded.scales), coded.bits).decoded() - tried
             norm = feedback.norm if feedback else torch.linalg.norm

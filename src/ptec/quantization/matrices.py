@@ -10,12 +10,16 @@ from ptec import ops
 from ptec.dtypes import DType
 from ptec.ir import Function, Node, Value
 from ptec.ops import Weight
+from ptec.quantization.rounding import GROUPS
 from ptec.quantization.weights import learned_matrix
 from ptec.recipes import Format
 
 _FEWEST_WEIGHTS = 2048  # With fewer, the steps around a quantized layer take the bytes that it saves.
 _GROUP_FIELDS = 8  # The bytes that describe groups.
-_ROW_FORMATS = (Format(4), Format(4, 64), Format(4, 32), Format(8))
+_SPLIT_STEPS = 4096  # The bytes of the steps that join two parts.
+_FEWEST_SPLIT_ROWS = 4096
+_SPLITS = (16, 8, 4, 3, 2)
+_ROW_FORMATS = (Format(4), *(Format(4, group) for group in reversed(GROUPS)), Format(8))
 
 Key = tuple[Any, str]  # Equal for equal weights, in any method and in any import of the model.
 
@@ -48,14 +52,17 @@ class Matrix:
         if self.is_filter or self.width % 2:
             return [Format(8)]
         fitting = (format for format in _ROW_FORMATS if self.width % (format.group or 1) == 0)
-        return [format for format in fitting if format.group != self.width]
+        *narrow, wide = (format for format in fitting if format.group != self.width)
+        is_long = self.rows >= _FEWEST_SPLIT_ROWS and (self.is_table or is_head(self))
+        return [*narrow, *(narrow[-1]._replace(wide_rows=self.rows // n) for n in _SPLITS if is_long), wide]
 
     def size(self, format: Format | None) -> int:
         """In bytes. None is float32."""
         if format is None:
             return 4 * self.rows * self.width
-        scales = self.rows * 2 * self.width // format.group + _GROUP_FIELDS if format.group else self.rows * 4
-        return self.rows * self.width * format.bits // 8 + scales
+        rows, wide = self.rows - format.wide_rows, format.wide_rows * (self.width + 4)
+        scales = rows * 2 * self.width // format.group + _GROUP_FIELDS if format.group else rows * 4
+        return rows * self.width * format.bits // 8 + scales + (wide and wide + _SPLIT_STEPS * len(self.uses))
 
     def tensor(self) -> Tensor:
         return self.weight.tensor().float()

@@ -24,6 +24,16 @@ class Entry(NamedTuple):
     form: str
     size: int
     error: float
+    wide_rows: int = 0
+
+    def parts(self) -> list[Coded]:
+        """As the file holds them."""
+        assert self.coded
+        if not self.wide_rows:
+            return [self.coded]
+        wide, rest = self.coded.rows(slice(self.wide_rows)), self.coded.rows(slice(self.wide_rows, None))
+        scales = rest.scales.bfloat16() if rest.scales.shape[1] > 1 else rest.scales
+        return [Coded(wide.codes, wide.scales[:, :1], 8), rest._replace(scales=scales)]
 
     def decoded(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """In the model's own basis."""
@@ -46,6 +56,7 @@ class _Application:
     def __init__(self, function: Function, target: Target) -> None:
         self.b = Builder(function, target)
         self._constants: dict[int, Value] = {}
+        self._stored: dict[matrices.Key, list[Value]] = {}
         self._mixed: dict[tuple[Value, object], Value] = {}
 
     def _constant(self, tensor: Tensor) -> Value:
@@ -82,19 +93,43 @@ class _Application:
             self._mixed[x, node.block] = b.build(ROUND, mixed, scheme=ACTIVATIONS, whole=False)
         return self._mixed[x, node.block]
 
-    def quantize(self, node: Node, coded: Coded, mixing: Mixing | None) -> None:
-        b = self.b
+    def _decoded(self, coded: Coded) -> Value:
+        scales = coded.scales.reshape(*coded.scales.shape, *[1] * (coded.codes.ndim - 2))
+        return self.b.build(DECODE, learned(self.b, coded.codes), learned(self.b, scales), bits=coded.bits)
+
+    def _looked_up(self, parts: list[Value], index: Value) -> Value:
+        """Each part checks its own end of the range of indices."""
+        b, count = self.b, parts[0].type.bounds[0]
+        if len(parts) == 1:
+            return b.take(parts[0], 0, index)
+        first = b.take(parts[0], 0, b.elementwise("minimum", index, count - 1))
+        second = b.take(parts[1], 0, b.sub(b.elementwise("maximum", index, count), count))
+        return b.where(b.unsqueeze(b.elementwise("lt", index, count), -1), first, second)
+
+    def _in_parts(self, x: Value, parts: list[Value], bias: Value | None) -> Value:
+        b, results, start = self.b, [], 0
+        for part in parts:
+            count = part.type.bounds[0]
+            own = bias and b.slice(b.expand(bias, [sum(p.shape[0] for p in parts)]), 0, start, count)
+            results.append(b.linear(x, part, own))
+            start += count
+        return b.concat(results, -1)
+
+    def quantize(self, node: Node, key: matrices.Key, entry: Entry) -> None:
+        b, mixing = self.b, entry.mixing
         b.anchor, b.origin = b.function.body.end.next, node.origin  # Outside any loop.
-        scales = b.respell(self._constant(coded.scales), (*coded.scales.shape, *[1] * (coded.codes.ndim - 2)))
-        weight = b.build(DECODE, self._constant(coded.codes), scales, bits=coded.bits)
-        b.anchor = node
-        if node.op is not ops.TAKE:
-            node.set_inputs([self._input(node, mixing), weight, *node.inputs[2:]])
-            return
-        rows = b.take(weight, 0, node.inputs[1])
-        if mixing:
-            rows = b.mul(self._rotated(rows, mixing), self._constant(mixing.gains))
-        node.output.replace_with(b.cast(rows, node.output.dtype, implicit=True))
+        if key not in self._stored:
+            self._stored[key] = list(map(self._decoded, entry.parts()))
+        b.anchor, parts = node, self._stored[key]
+        if node.op is ops.TAKE:
+            rows = self._looked_up(parts, node.inputs[1])
+            rows = b.mul(self._rotated(rows, mixing), self._constant(mixing.gains)) if mixing else rows
+            result = b.cast(rows, node.output.dtype, implicit=True)
+        elif len(parts) > 1:
+            result = self._in_parts(self._input(node, mixing), parts, node.inputs[2] if node.inputs[2:] else None)
+        else:
+            result = b.copy(node, self._input(node, mixing), parts[0], *node.inputs[2:])
+        node.output.replace_with(result)
         node.erase()
 
 
@@ -107,5 +142,5 @@ def apply(plan: Plan, function: Function, target: Target) -> list[LayerNote]:
             if entry := plan.get(key):
                 notes.setdefault(key, LayerNote(node.origin, entry.form, entry.size, entry.error))
                 if entry.coded:
-                    application.quantize(node, entry.coded, entry.mixing)
+                    application.quantize(node, key, entry)
     return list(notes.values())

@@ -8,9 +8,12 @@ from torch import Tensor
 
 from ptec.recipes import Format
 
+GROUPS = (32, 64)  # Each divides the next.
 _LEAST_SCALE = 1e-20  # Products with other scales must stay normal numbers.
 _CHUNK_ELEMENTS = 1 << 16
 _COLUMNS_AT_ONCE = 32
+_GROUP_SHARES = torch.linspace(1.1, 0.8, 16).tolist()
+_ROW_SHARES = torch.linspace(1.0, 0.55, 12).tolist()
 
 
 class Coded(NamedTuple):
@@ -27,7 +30,9 @@ class Coded(NamedTuple):
 
 
 def joined(parts: list[Coded]) -> Coded:
-    return Coded(torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts]), parts[0].bits)
+    """With the bits and the groups of the last part. Those before it may have 8 bits and a scale for each row."""
+    scales = [part.scales.expand(-1, parts[-1].scales.shape[1]) for part in parts]
+    return Coded(torch.cat([part.codes for part in parts]), torch.cat(scales), parts[-1].bits)
 
 
 def _limits(format: Format) -> tuple[int, int]:
@@ -39,7 +44,7 @@ def _candidates(groups: Tensor, format: Format) -> Iterator[Tensor]:
     """From the scale that just holds each group, down to those that cut off its largest weights."""
     lo, hi = _limits(format)
     fitting = torch.maximum(groups.amax(2) / hi, groups.amin(2) / lo)
-    for share in [1.0] if format.bits == 8 else torch.linspace(1.04, 0.8 if format.group else 0.55, 8).tolist():
+    for share in [1.0] if format.bits == 8 else (_GROUP_SHARES if format.group else _ROW_SHARES):
         # XNNPACK holds the scales of groups in bfloat16.
         yield (fitting * share).clamp(min=_LEAST_SCALE).to(torch.bfloat16 if format.group else torch.float32)
 
@@ -66,12 +71,37 @@ def nearest(weight: Tensor, format: Format, least_scales: Tensor | None = None) 
     return Coded(steps.round_().clamp_(*_limits(format)).to(torch.int8).reshape(weight.shape), scales, format.bits)
 
 
+def _quietest_first(energies: Tensor) -> Tensor:
+    """An order of the channels that keeps each group together, whatever its size."""
+    order = energies.argsort(stable=True)
+    for size in (size for size in GROUPS if len(energies) % size == 0):
+        sums = energies.reshape(-1, size).sum(1)
+        ranks = sums.argsort(stable=True).argsort()
+        order = order[ranks[order // size].argsort(stable=True)]
+    return order
+
+
+def _in_turn(
+    columns: Tensor, targets: Tensor, shares: Tensor, costs: Tensor, scales: Tensor, format: Format
+) -> tuple[Tensor, Tensor]:
+    """For each of the [tries, rows] scales: the codes, as [columns, tries, rows], and what they lose."""
+    lo, hi = _limits(format)
+    wanted = targets[:, None].repeat(1, len(scales), 1)
+    codes, errors, flat = torch.empty_like(wanted), torch.empty_like(wanted), wanted.flatten(1)
+    for at in range(len(columns)):
+        flat[at].addmv_(errors[:at].flatten(1).T, shares[at, :at])
+        torch.div(wanted[at], scales, out=codes[at]).round_().clamp_(lo, hi)
+        torch.addcmul(columns[at], codes[at], scales, value=-1, out=errors[at])
+    losses = costs @ wanted.addcmul_(codes, scales, value=-1).square_().flatten(1)
+    return codes, losses.reshape(scales.shape)
+
+
 class Feedback:
     """GPTQ: columns are rounded in turn, and each makes up for the errors before it, as far as the inputs allow."""
 
     def __init__(self, gram: Tensor, damping: float) -> None:
         """`gram` is the sum of x xᵀ over the inputs. `damping`, a share of its diagonal, stands for unseen inputs."""
-        self._order = gram.diag().argsort(stable=True)
+        self._order = _quietest_first(gram.diag())
         damped = gram[self._order][:, self._order]
         usual = max(float(gram.diag().median()), 1e-4 * float(gram.diag().mean()), 1e-30)
         damped.diagonal().add_(damping * usual)
@@ -93,19 +123,21 @@ class Feedback:
         return torch.cholesky_solve(rows.T[self._order], self._factor)[self._order.argsort()].T
 
     def rounded(self, weight: Tensor, format: Format) -> Coded:
-        """The loudest channel goes first. Scales are fixed beforehand, so that groups stay contiguous."""
-        (lo, hi), scales, order = _limits(format), _scales(weight, format), self._order.flip(0)
+        """The loudest channels go first. Each group is rounded with several scales in its turn, and keeps the best."""
+        order, step = self._order.flip(0), format.group or _COLUMNS_AT_ONCE
         shares = (self._factor / self._factor.diag()).T.flip(0, 1)  # Of each earlier column's error, for each column.
-        steps = scales.float().T.contiguous()
-        groups = (order // (format.group or len(order))).tolist()
+        costs = self._factor.diag().square().flip(0)
         columns = weight.T[order].contiguous()
         errors, codes = torch.empty_like(columns), torch.empty(columns.shape, dtype=torch.int8)
-        for start in range(0, len(order), _COLUMNS_AT_ONCE):
-            block = slice(start, start + _COLUMNS_AT_ONCE)
+        fixed, scales = None if format.group else _scales(weight, format).T, []
+        for start in range(0, len(order), step):
+            block = slice(start, start + step)
             targets = torch.addmm(columns[block], shares[block, :start], errors[:start])
-            for at, target in enumerate(targets, start):
-                step = steps[groups[at]]
-                code = torch.addmv(target, errors[start:at].T, shares[at, start:at]).div_(step)
-                codes[at] = code.round_().clamp_(lo, hi)
-                torch.addcmul(columns[at], code, step, value=-1, out=errors[at])
-        return Coded(codes[order.argsort()].T.contiguous(), scales, format.bits)
+            tried = torch.stack(list(_candidates(targets.T[:, None], format)))[..., 0] if fixed is None else fixed
+            found, losses = _in_turn(columns[block], targets, shares[block, block], costs[block], tried.float(), format)
+            best = losses.T.contiguous().argmin(1)[None]
+            scales.append(tried.gather(0, best)[0])
+            codes[block] = found.gather(1, best.expand(len(found), 1, -1))[:, 0]
+            errors[block] = columns[block] - codes[block] * scales[-1].float()
+        in_place = order[:: format.group or len(order)].argsort()
+        return Coded(codes[order.argsort()].T.contiguous(), torch.stack(scales, 1)[:, in_place], format.bits)

@@ -88,7 +88,7 @@ class _Survey:
         result: Tensor = interpreter.meaning(node)(*operands, **attrs) + self._anchor
         found, x = self.found[group], operands[0].detach()
         if node.op is ops.TAKE:
-            result.register_hook(partial(self._note_lookup, found))
+            result.register_hook(partial(self._note_lookup, found, matrix, operands[1]))
         elif node.op is ops.CONV and x.numel():
             weight = nearest(operands[1], Format(8)).decoded()
             change = interpreter.meaning(node)(_rounded_images(x), weight, *operands[2:], **attrs) - result
@@ -104,8 +104,10 @@ class _Survey:
         return result
 
     @staticmethod
-    def _note_lookup(found: Sensitivity, gradient: Tensor) -> None:
+    def _note_lookup(found: Sensitivity, matrix: Matrix, index: Tensor, gradient: Tensor) -> None:
         columns = gradient.float().nan_to_num(0, 0, 0).flatten(0, -2).T
+        if all(use.op is ops.TAKE for use in matrix.uses):  # A tied layer tells of every row, and so tells more.
+            found.outputs[matrix].index_add_(0, index, columns.square().sum(0))
         found.lookups = product(columns, columns) + (0 if found.lookups is None else found.lookups)
 
     @staticmethod

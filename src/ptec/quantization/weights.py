@@ -73,7 +73,7 @@ def _chunks(matrix: torch.Tensor, group: int) -> Iterator[tuple[slice, torch.Ten
 def _quantized(b: Builder, weight: Value, recipe: Recipe) -> Value | None:
     """Symmetric, with the arithmetic of torchao. None if the weight is not finite."""
     width = weight.type.bounds[1]
-    bits, group_size = recipe.format_for(width)
+    bits, group_size, _ = recipe.format_for(width)
     group = group_size or width
     half = 1 << (bits - 1)
     peaks = torch.cat([groups.abs().amax(2) for _, groups in _chunks(weight.weight.tensor(), group)])
