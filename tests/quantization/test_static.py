@@ -7,9 +7,9 @@ from torch.export import Dim
 from torch.nn import functional
 
 import ptec
-from ptec.pte.model import Tensor
 from ptec.dtypes import DType
 from ptec.errors import PtecWarning
+from ptec.pte.model import Tensor
 from ptec.quantization import equalizing
 from ptec.quantization.ranges import Histogram
 from tests.quantization.support import distance, float_share, frozen, stated_error

@@ -9,15 +9,15 @@ import torch
 
 from ptec.api import cost
 from ptec.api.model import Model, Samples
+from ptec.api.pipeline import Settings
 from ptec.api.program import Program
 from ptec.api.samples import Calibration, calls_of, read
+from ptec.backends.tiling.fitting import Tiler, tile
 from ptec.errors import PtecError, PtecWarning
 from ptec.ir import Function
 from ptec.notes import LayerNote, Tiling
-from ptec.passes import SCHEDULE
-from ptec.api.pipeline import Settings
-from ptec.backends.tiling.fitting import Tiler, tile
 from ptec.ops.weight import on_threads
+from ptec.passes import SCHEDULE
 from ptec.passes.limits import refuse_absurd_sizes
 from ptec.pte import writer
 from ptec.quantization import plan, static
@@ -137,9 +137,7 @@ class Compilation:
             notes.tilings = tilings.get(name, notes.tilings)
         return program
 
-    def measured(
-        self, model: Model, recipe: Recipe, calibration: Calibration | None, budget: int | None
-    ) -> Program:
+    def measured(self, model: Model, recipe: Recipe, calibration: Calibration | None, budget: int | None) -> Program:
         """Quantized, and with its error."""
         functions = self.imported()
         for function in functions:

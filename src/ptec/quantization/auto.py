@@ -213,7 +213,9 @@ class Auto:
                 weight = weight + _CORRECTION * mixing.undone(feedback.solved(mixing.of_inputs(missing)))
             encode = feedback.rounded if feedback else nearest
             parts = (weight[: format.wide_rows], Format(8)), (weight[format.wide_rows :], format)
-            coded = joined([encode(mixing.of_weights(x), own) for part, own in parts if len(part) for x in _chunks(part)])
+            coded = joined(
+                [encode(mixing.of_weights(x), own) for part, own in parts if len(part) for x in _chunks(part)]
+            )
             tried = mixing.of_weights(_some_rows(weight))
             change = Coded(_some_rows(coded.codes), _some_rows(coded.scales), coded.bits).decoded() - tried
             norm = feedback.norm if feedback else torch.linalg.norm

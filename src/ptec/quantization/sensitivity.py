@@ -73,7 +73,9 @@ def _probe(output: Tensor, is_logits: bool, random: torch.Generator) -> Tensor:
 
 class _Survey:
     def __init__(self, groups: Sequence[Group]) -> None:
-        self.found = {group: Sensitivity({x: torch.zeros(x.rows, dtype=torch.float32) for x in group}) for group in groups}
+        self.found = {
+            group: Sensitivity({x: torch.zeros(x.rows, dtype=torch.float32) for x in group}) for group in groups
+        }
         self.widest = 0  # The most elements that one group has read.
         self._elements: dict[Group, int] = defaultdict(int)
         self._sample = 0
