@@ -51,10 +51,8 @@ class Adapter(NamedTuple):
 def find(name: str) -> Adapter | None:
     try:
         path = fetching.find(name, _SETTINGS)
-    except fetching.NoAnswerError as error:
-        if fetching.is_offline() or fetching.is_refused(error):
-            return None
-        raise
+    except fetching.NoAnswerError:  # A whole model may be in the cache. If not, its config.json reports the failure.
+        return None
     if path is None:
         return None
     try:

@@ -47,6 +47,7 @@ MAX_SAMPLES = "get_max_samples"
 BLANK = "get_blank_id"
 CHARACTERS = "get_characters"
 DECODER_START = "get_decoder_start_id"
+NO_TIMESTAMPS = "get_no_timestamps_id"  # The tokens after it are times.
 GENERATION = "get_generation_config"  # As JSON, the settings that the decoder leaves to its caller.
 
 

@@ -11,6 +11,7 @@ import transformers
 from ptec import hf
 from ptec.hf import media, metadata
 from ptec.hf.tasks.seq2seq.steering import steering
+from ptec.hf.uses.seq2seq import finished
 from tests.cli.support import ptec  # noqa: F401
 from tests.hf.models import VOCABULARY
 from tests.hf.tasks.support import RATE, WORDS, built, clip, letter_tokenizer, saved, tones
@@ -59,6 +60,7 @@ def test_whisper_says_what_generate_says(ptec):  # noqa: F811
         ({"language": "german", "task": "translate"}, [309, 311, 312, 319]),
         ({"forced_decoder_ids": [[1, 311], [2, 313]]}, [309, 311, 313, 319]),
         ({"is_multilingual": False}, [309, 319]),
+        ({"no_timestamps_token_id": None, "forced_decoder_ids": [[1, 311], [2, 319]]}, [309, 311, 319]),
     ],
 )
 def test_the_logits_lead_a_runner_through_whispers_prompt(changes, prompt):
@@ -67,6 +69,19 @@ def test_the_logits_lead_a_runner_through_whispers_prompt(changes, prompt):
     for at in range(len(prompt) + 1):
         tokens.append(int(steer(logits, torch.tensor([tokens[-1:]]), torch.tensor([at])).argmax()))
     assert tokens == [*prompt, 22, 21]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kept", "time"),
+    [
+        ([5, 100, 7, 8], 4, None),
+        ([5, 100, 7, 130, 131, 8, 150], 7, None),
+        ([5, 100, 7, 130, 131, 8], 4, 30),
+        ([5, 100, 7, 130, 130, 8, 140, 145], 7, 40),
+    ],
+)
+def test_a_phrase_that_a_window_cuts_is_left_to_the_next(tokens, kept, time):
+    assert finished(tokens, 100) == (tokens[:kept], time)
 
 
 def test_ctc_says_what_the_tokenizer_says(ptec):  # noqa: F811

@@ -71,11 +71,9 @@ class Compiled:
         assert self.request.image
         return media.read_image(self.request.image)
 
-    def clip(self) -> list[NDArray[np.float32]]:
-        """In pieces that the file takes."""
+    def clip(self) -> NDArray[np.float32]:
         assert self.request.audio
-        samples = media.read_audio(self.request.audio, self._of_processor(metadata.SAMPLE_RATE))
-        return media.pieces(samples, self.constant(metadata.MIN_SAMPLES), self.constant(metadata.MAX_SAMPLES))
+        return media.read_audio(self.request.audio, self._of_processor(metadata.SAMPLE_RATE))
 
     def require_output(self, *suffixes: str) -> None:
         if (output := self.request.output) and files.suffix(output) not in suffixes:

@@ -4,6 +4,7 @@ import json
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from ptec.errors import PtecError, PtecWarning
 from ptec.hf import hub, metadata, processing
 from ptec.hf.generation import sample
 from ptec.hf.uses.compiled import Compiled
-from ptec.hf.uses.sound import with_progress
+from ptec.hf.uses.sound import in_pieces
 from ptec.hf.uses.use import Answer, Request, Use
 
+_TIMES_A_SECOND = 50  # Of Whisper's timestamps.
 _LANGUAGE_TOKENS = ("<|{}|>", "__{}__", "{}")  # As Whisper, M2M100, and NLLB and mBART write them.
 
 
@@ -49,13 +51,14 @@ def _language(file: Compiled) -> list[int]:
     raise PtecError(f"The model has no token for the language {code}. Give its code, such as de or deu_Latn.")
 
 
-def generated(file: Compiled, source: Tensor) -> Iterator[int]:
-    request, ends = file.request, file.constants.get(metadata.EOS, ())
+def generated(file: Compiled, source: Tensor, forced: list[int], timed: bool = False) -> Iterator[int]:
+    """The tokens after the start, of which the first are `forced`. With `timed`, Whisper's include timestamps."""
+    request, ends = file.request, file.constants.get(metadata.EOS, [])
     if not math.isfinite(request.temperature):
         raise PtecError(f"The temperature must be 0 or more, not {request.temperature}.")
     random = torch.Generator()
     random.manual_seed(random.seed() if request.seed is None else request.seed)
-    forced, most = _language(file), file.constant(metadata.MAX_LENGTH)
+    most = file.constant(metadata.MAX_LENGTH)
     steps = min(most, request.max_new_tokens or most)
     penalties, tokens = _penalties(file, source, steps + 1), [file.constant(metadata.DECODER_START)]
     [encoded] = file.call("encoder", source)
@@ -63,35 +66,70 @@ def generated(file: Compiled, source: Tensor) -> Iterator[int]:
         [[logits]] = file.call("text_decoder", torch.tensor([tokens[-1:]]), encoded, torch.tensor([at]))
         for penalty in penalties:
             logits = penalty(torch.tensor([tokens]), logits)
-        tokens.append(forced[at] if at < len(forced) else sample(logits[0], request.temperature, random))
-        if at == most - 1 and request.max_new_tokens is None:
-            warnings.warn(
-                f"The text is cut at {most} tokens, which is all that the file holds.", PtecWarning, stacklevel=2
-            )
-        if tokens[-1] in ends:
+        if forced and at == 0 and int(logits.argmax()) == file.constant(metadata.NO_TIMESTAMPS):
+            raise PtecError(f"{request.file} knows only one language. Leave out --language.")
+        token = forced[at] if at < len(forced) else sample(logits[0], request.temperature, random)
+        if token in ends:
             return
-        yield tokens[-1]
+        if timed and token == file.constant(metadata.NO_TIMESTAMPS):
+            settings = SimpleNamespace(no_timestamps_token_id=token, eos_token_id=ends[0], bos_token_id=ends[0])
+            penalties.append(hub.require("transformers").WhisperTimeStampLogitsProcessor(settings, len(tokens)))
+            token += 1  # The time 0.
+        tokens.append(token)
+        yield token
+    if steps != request.max_new_tokens:
+        warnings.warn(f"The text is cut at {most} tokens, which is all that the file holds.", PtecWarning, stacklevel=2)
+
+
+def _features(file: Compiled, samples: NDArray[np.float32]) -> Tensor:
+    if "mel" in file.session.methods:
+        return file.call("mel", torch.from_numpy(samples))[0]
+    return processing.features(file.processor, samples)
 
 
 def transcript(file: Compiled, samples: NDArray[np.float32]) -> str:
-    if "mel" in file.session.methods:
-        [features] = file.call("mel", torch.from_numpy(samples))
-    else:
-        features = processing.features(file.processor, samples)
-    return str(file.tokenizer.decode(list(generated(file, features)))).strip()
+    return str(file.tokenizer.decode(list(generated(file, _features(file, samples), _language(file))))).strip()
+
+
+def finished(tokens: list[int], zero: int) -> tuple[list[int], int | None]:
+    """A window's tokens without a phrase that its end cut off, and the time at which that phrase starts, if one does.
+
+    Tokens from `zero` on are times. One ends a phrase, and the next starts another.
+    """
+    is_time = [token >= zero for token in tokens]
+    starts = [at for at in range(1, len(tokens)) if is_time[at - 1] and is_time[at]]
+    if not starts or is_time[-2:] == [False, True]:
+        return tokens, None
+    return tokens[: starts[-1]], tokens[starts[-1] - 1] - zero
+
+
+def _by_timestamps(file: Compiled, samples: NDArray[np.float32]) -> str:
+    """Each window starts where the last whole phrase ended, so one that the model gives up on early loses nothing."""
+    window, zero = file.constant(metadata.MAX_SAMPLES), file.constant(metadata.NO_TIMESTAMPS) + 1
+    rate, language = file.constant(metadata.SAMPLE_RATE), _language(file)
+    start, texts = 0, []
+    while start < len(samples) - rate // _TIMES_A_SECOND:
+        file.request.show_step(f"Listening at {start // rate} s of {len(samples) // rate}")
+        tokens = list(generated(file, _features(file, samples[start : start + window]), language, timed=True))
+        language = [token for token in tokens[:1] if token < zero]  # The first window settles it.
+        tokens, time = finished(tokens, zero)
+        texts.append(file.tokenizer.decode([token for token in tokens if token < zero]).strip())
+        start += min(window, time * rate // _TIMES_A_SECOND) if time else window
+    return " ".join(filter(None, texts))
 
 
 def _transcribed(request: Request) -> Answer:
     file = Compiled(request)
-    pieces = file.clip()
-    _language(file)  # A bad tokenizer or code is refused before the work.
-    return Answer([" ".join(filter(None, (transcript(file, piece) for piece in with_progress(file, pieces))))])
+    samples = file.clip()
+    if len(samples) > file.constant(metadata.MAX_SAMPLES) and metadata.NO_TIMESTAMPS in file.constants:
+        return Answer([_by_timestamps(file, samples)])
+    return Answer([" ".join(filter(None, (transcript(file, piece) for piece in in_pieces(file, samples))))])
 
 
 def _rewritten(request: Request) -> Answer:
     file = Compiled(request)
     tokens = []
-    for token in generated(file, torch.tensor([file.encode(request.only_prompt()).ids])):
+    for token in generated(file, torch.tensor([file.encode(request.only_prompt()).ids]), _language(file)):
         tokens.append(token)
         request.show_step(f"Generating token {len(tokens)}")
     return Answer([file.tokenizer.decode(tokens).strip()])

@@ -15,7 +15,9 @@ from ptec.hf.uses.compiled import Compiled
 from ptec.hf.uses.use import Answer, Request, Use
 
 
-def with_progress(file: Compiled, pieces: list[NDArray[np.float32]]) -> Iterator[NDArray[np.float32]]:
+def in_pieces(file: Compiled, samples: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:
+    """Of lengths that the file takes."""
+    pieces = media.pieces(samples, file.constant(metadata.MIN_SAMPLES), file.constant(metadata.MAX_SAMPLES))
     for number, piece in enumerate(pieces, 1):
         file.request.show_step(f"Listening to part {number} of {len(pieces)}")
         yield piece
@@ -34,15 +36,13 @@ def _text(file: Compiled, frames: list[int]) -> str:
 
 def _transcribed(request: Request) -> Answer:
     file = Compiled(request)
-    texts = [
-        _text(file, _logits(file, piece).argmax(-1).tolist()).strip() for piece in with_progress(file, file.clip())
-    ]
+    texts = [_text(file, _logits(file, piece).argmax(-1).tolist()).strip() for piece in in_pieces(file, file.clip())]
     return Answer([" ".join(filter(None, texts))])
 
 
 def _classified(request: Request) -> Answer:
     file = Compiled(request)
-    first, *rest = file.clip()
+    first, *rest = in_pieces(file, file.clip())
     if rest:
         seconds = file.constant(metadata.MAX_SAMPLES) / file.constant(metadata.SAMPLE_RATE)
         raise PtecError(f"{request.file} takes at most {seconds:g} s. Cut the clip, or raise --max-length.")

@@ -101,6 +101,9 @@ def exported(decoder: Decoder, examples: list[Tensor], lengths: tuple[int, int])
         metadata.GENERATION: json.dumps({name: value for name, value in settings.items() if value}),
         **({metadata.EOS: decoder.ends} if decoder.ends else {}),
     }
+    untimed = getattr(decoder.model.generation_config, "no_timestamps_token_id", None)
+    if untimed is not None and untimed + 1 < decoder.size and decoder.ends:
+        constants[metadata.NO_TIMESTAMPS] = untimed
     model = Model({METHOD: frontend.export(decoder, example, dynamic_shapes=dims)}, constants)
 
     def trials(recipe: Any) -> Iterator[Trial]:

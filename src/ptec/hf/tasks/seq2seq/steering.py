@@ -78,5 +78,8 @@ def steering(settings: Any, size: int) -> Steering:
         occasions = [next((group for group in peers if choices[0] in group), choices) for choices in prompt]
         allowed = [*(_marked(size, choices) for choices in prompt[1:]), first]
         return Steering(usual, [Rule(tokens, after) for tokens, after in zip(allowed, occasions, strict=True)])
-    rules = [] if settings.forced_bos_token_id is None else [Rule(_marked(size, [settings.forced_bos_token_id]))]
-    return Steering(usual, rules if first.equal(usual) else [*rules, Rule(first, position=len(rules))])
+    forced = dict(getattr(settings, "forced_decoder_ids", None) or ())
+    if settings.forced_bos_token_id is not None:
+        forced[1] = settings.forced_bos_token_id
+    rules = [Rule(_marked(size, [token]), position=at - 1) for at, token in forced.items() if token is not None]
+    return Steering(usual, rules if first.equal(usual) else [*rules, Rule(first, position=max(forced, default=0))])
