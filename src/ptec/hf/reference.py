@@ -32,6 +32,17 @@ def _config(layer: nn.Linear | nn.Embedding, recipe: Recipe) -> Any:
     return torchao.Int8DynamicActivationIntxWeightConfig(codes, granularity, weight_scale_dtype=scales)
 
 
+def _quantize(layer: nn.Linear | nn.Embedding, recipe: Recipe) -> None:
+    """torchao's weights serve only their layer's own call. Code that reads one in another way gets its floats."""
+    twin = copy.copy(layer)
+    twin._parameters = dict(layer._parameters)
+    hub.require("torchao.quantization").quantize_(twin, _config(layer, recipe), lambda *_: True)
+    members: dict[str, Any] = {"weight": property(lambda _: twin.weight.dequantize())}
+    if type(layer).forward in (nn.Linear.forward, nn.Embedding.forward):
+        members["forward"] = staticmethod(twin.forward)
+    layer.__class__ = type(type(layer).__name__, (type(layer),), members)
+
+
 def quantized(model: _Module, recipe: Recipe | None) -> _Module:
     """With a recipe, a copy. It starts with the same tensors, since quantizing replaces them and changes none."""
     if recipe is None or recipe.calibrates:  # No eager model has those codes, so the float one is the reference.
@@ -40,5 +51,5 @@ def quantized(model: _Module, recipe: Recipe | None) -> _Module:
     _use_linear_layers(model)
     for layer in list(model.modules()):
         if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Embedding) and layer.embedding_dim >= NARROWEST_TABLE):
-            hub.require("torchao.quantization").quantize_(layer, _config(layer, recipe), lambda *_: True)
+            _quantize(layer, recipe)
     return model
