@@ -31,6 +31,8 @@ def quantized_tolerance(model: Model, recipe: Recipe | None) -> tuple[float, str
         return _DEEP_ROUNDING_ERROR, rounding
     if recipe:
         return recipe.tolerance, "the file is quantized, and the reference is the float model"
+    if model._rounding:
+        return model._rounding
     targets = {str(node.target) for program in model.methods.values() for node in program.graph.nodes}
     return (_ROUNDING_ERROR, rounding) if any(".quantize_" in target for target in targets) else None
 
