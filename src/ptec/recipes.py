@@ -31,7 +31,8 @@ class Recipe(NamedTuple):
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        Recipe("auto", Format(4), 0.3, calibrates=True),
+        # With 4 bits, the worst of all logits is far off on random tokens. Another model is off by 1 or more.
+        Recipe("auto", Format(4), 0.6, calibrates=True),
         Recipe("static", Format(8), 0.3, calibrates=True),
         Recipe("int8", Format(8), 0.05),
         Recipe("8da4w", Format(4, 32), 0.3),

@@ -241,7 +241,7 @@ def test_mixing_leaves_the_product_as_it_is(width):
 def test_feedback_beats_the_nearest_codes_on_new_inputs(format):
     torch.manual_seed(0)
     seen, new, weight = signals(1000, 0), signals(1000, 1), torch.randn(40, 128)
-    ours, plain = Feedback(seen.T @ seen, 0.1).rounded(weight, format), nearest(weight, format)
+    ours, plain = Feedback(seen.T @ seen, len(seen)).rounded(weight, format), nearest(weight, format)
     assert (new @ (ours.decoded() - weight).T).norm() < 0.5 * (new @ (plain.decoded() - weight).T).norm()
 
 

@@ -11,6 +11,7 @@ from ptec.quantization.auto import Auto
 from tests.cli.support import ptec, script  # noqa: F401 (a fixture)
 from tests.hf.models import DECODER, saved, tokenizer
 
+SETTINGS = DECODER | {"num_hidden_layers": 1, "hidden_size": 128}
 CONVOLUTIONS = """
 def build():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3)).eval(), (torch.randn(1, 3, 8, 8),)
@@ -29,7 +30,7 @@ def divergence(ended):
 def language_model(tmp_path, monkeypatch):
     monkeypatch.setattr(texts, "_FITTING", (8, 48))
     monkeypatch.setattr(texts, "_HELD_OUT", (4, 24))
-    saved(tmp_path / "model", "LlamaForCausalLM", **DECODER | {"num_hidden_layers": 1, "hidden_size": 128})
+    saved(tmp_path / "model", "LlamaForCausalLM", **SETTINGS)
     tokenizer().save_pretrained(tmp_path / "model")
     return "hf:model", "--max-length", 64
 
@@ -42,6 +43,8 @@ def test_a_language_model_needs_no_samples(ptec, language_model, monkeypatch):  
     assert "get_cache() -> 'float16'" in made.out
     monkeypatch.delattr(Auto, "measure")
     assert cost(ptec("check", "auto.pte", *language_model, "--quantize", "auto")) == cost(made)
+    saved("model", "LlamaForCausalLM", **SETTINGS | {"intermediate_size": 64})
+    assert ptec("check", "auto.pte", *language_model, "--quantize", "auto", ok=False).code == 1
 
 
 def test_a_language_model_takes_a_text(ptec, language_model):  # noqa: F811

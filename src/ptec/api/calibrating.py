@@ -1,5 +1,6 @@
 """Compiling with samples: to calibrate on, and to measure what quantizing cost."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -117,6 +118,7 @@ class Compilation:
         while True:
             with reproducibly():
                 chosen = auto.rounded(auto.choose(spare))
+            gc.collect()  # The tapes refer to each other, and hold a layer's inputs for every sample.
             program = self._with_plan(chosen)
             if budget is None or (size := writer.file_size(program._executable)) <= budget:
                 return program

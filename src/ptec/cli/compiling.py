@@ -1,6 +1,8 @@
 """`ptec compile`."""
 
+import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,10 +10,12 @@ from typer import Option
 
 from ptec import files, report
 from ptec.cli import options
-from ptec.cli.terminal import progress, say
+from ptec.cli.terminal import complain, progress, say
 from ptec.errors import PtecError
 from ptec.recipes import check_options, recipe_named
 from ptec.target import RELEASES, Target, selective
+
+_LOGGED_SECONDS = 30
 
 
 def compile(
@@ -68,7 +72,7 @@ def compile(
         program = compiler.compile(
             model,
             _listeners=[lambda done, function: show(f"Compiling {function.name}, after: {done}")],
-            _show=show,
+            _show=_also_logged(show),
             _tells_cost=True,
             **settings,
         )
@@ -81,6 +85,19 @@ def compile(
             companions = program._save(output, weights)
     written = ", ".join(str(path) for path in (*outputs.values(), *companions) if path)
     say(f"{program}\nWrote {written} in {time.monotonic() - started:.1f} s")
+
+
+def _also_logged(show: Callable[[str], None]) -> Callable[[str], None]:
+    """Calibration takes minutes, so where there is no terminal to show its step, a line tells it now and then."""
+    last = time.monotonic()
+
+    def log(step: str) -> None:
+        nonlocal last
+        if time.monotonic() - last > _LOGGED_SECONDS:
+            last = time.monotonic()
+            complain("progress", step)
+
+    return show if sys.stderr.isatty() else log
 
 
 def _write_text(path: Path, text: str) -> None:

@@ -15,6 +15,7 @@ from ptec.quantization import matrices
 from ptec.quantization.mixing import Mixing, hadamard
 from ptec.quantization.rounding import Coded
 from ptec.quantization.weights import ACTIVATIONS, learned, settle_weights
+from ptec.recipes import Format
 from ptec.target import Target
 
 
@@ -24,7 +25,20 @@ class Entry(NamedTuple):
     form: str
     size: int
     error: float
-    wide_rows: int = 0
+    wide_rows: int
+
+    @classmethod
+    def of(
+        cls,
+        matrix: matrices.Matrix,
+        format: Format | None,
+        coded: Coded | None = None,
+        mixing: Mixing | None = None,
+        error: float = 0,
+    ) -> "Entry":
+        return cls(
+            coded, mixing, str(format or "float32"), matrix.size(format), error, format.wide_rows if format else 0
+        )
 
     def parts(self) -> list[Coded]:
         """As the file holds them."""

@@ -1,6 +1,6 @@
 """Choosing scales and codes, in the forms that XNNPACK takes: symmetric, with positive scales."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,11 @@ from ptec.recipes import Format
 
 GROUPS = (32, 64)  # Each divides the next.
 _LEAST_SCALE = 1e-20  # Products with other scales must stay normal numbers.
-_CHUNK_ELEMENTS = 1 << 16
+_CACHED_ELEMENTS = 1 << 16
+_CHUNK_ELEMENTS = 1 << 22
+_TRIED_ROWS = 64
+_DAMPING = 2.5  # With as many inputs as channels, as a multiple of the usual channel's energy.
+_LEAST_DAMPING = 0.1
 _COLUMNS_AT_ONCE = 32
 _GROUP_SHARES = torch.linspace(1.1, 0.8, 16).tolist()
 _ROW_SHARES = torch.linspace(1.0, 0.55, 12).tolist()
@@ -62,13 +66,28 @@ def _best_scales(groups: Tensor, format: Format) -> Tensor:
 
 def _scales(weight: Tensor, format: Format) -> Tensor:
     groups = weight.flatten(1).unflatten(1, (-1, format.group or weight[0].numel()))
-    return torch.cat([_best_scales(rows, format) for rows in groups.split(_CHUNK_ELEMENTS // weight[0].numel() + 1)])
+    return torch.cat([_best_scales(rows, format) for rows in groups.split(_CACHED_ELEMENTS // weight[0].numel() + 1)])
 
 
 def nearest(weight: Tensor, format: Format, least_scales: Tensor | None = None) -> Coded:
     scales = _scales(weight, format) if least_scales is None else _scales(weight, format).maximum(least_scales)
     steps = weight.reshape(*scales.shape, -1) / scales[..., None].float()
     return Coded(steps.round_().clamp_(*_limits(format)).to(torch.int8).reshape(weight.shape), scales, format.bits)
+
+
+def chunks(weight: Tensor) -> Sequence[Tensor]:
+    """Some rows at a time, so that no whole copy of a large table is made."""
+    return torch.split(weight, _CHUNK_ELEMENTS // weight[0].numel() + 1)
+
+
+def some_rows(weight: Tensor) -> Tensor:
+    return weight[:: len(weight) // _TRIED_ROWS + 1]
+
+
+def rounding_share(weight: Tensor, format: Format) -> float:
+    """The squared error of rounding a row to the nearest, as a share of its squared weights."""
+    errors = (nearest(weight, format).decoded() - weight).flatten(1).square().sum(1)
+    return float((errors / weight.flatten(1).square().sum(1).clamp(min=1e-30)).mean())
 
 
 def _quietest_first(energies: Tensor) -> Tensor:
@@ -99,14 +118,15 @@ def _in_turn(
 class Feedback:
     """GPTQ: columns are rounded in turn, and each makes up for the errors before it, as far as the inputs allow."""
 
-    def __init__(self, gram: Tensor, damping: float) -> None:
-        """`gram` is the sum of x xᵀ over the inputs. `damping`, a share of its diagonal, stands for unseen inputs."""
+    def __init__(self, gram: Tensor, count: int) -> None:
+        """`gram` is the sum of x xᵀ over `count` inputs. The fewer they are, the more it rounds to the nearest."""
         self._order = _quietest_first(gram.diag())
-        damped = gram[self._order][:, self._order]
-        usual = max(float(gram.diag().median()), 1e-4 * float(gram.diag().mean()), 1e-30)
-        damped.diagonal().add_(damping * usual)
+        damped = gram[self._order][:, self._order].nan_to_num_(0, 0, 0)
+        usual = max(float(damped.diag().median()), 1e-4 * float(damped.diag().mean()), 1e-30)
+        damping = usual * max(_LEAST_DAMPING, _DAMPING * len(gram) / max(count, 1))
+        damped.diagonal().add_(damping)
         while (attempt := torch.linalg.cholesky_ex(damped)).info:  # Rounding has made it indefinite.
-            damped.diagonal().mul_(1.01)
+            damped.diagonal().add_(damping := 4 * damping)
         self._factor: Tensor = attempt.L
 
     @property
