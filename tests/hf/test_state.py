@@ -85,6 +85,7 @@ def test_a_narrow_cache_is_small_and_close(cache, bytes_of_a_row, error, tmp_pat
     for start, end in itertools.pairwise([0, 5, 6, 134, 199, 200]):
         [got] = method(tokens[:, start:end].clone(), torch.tensor([start]))
         assert (got - want[:, end - 1]).norm() < error * want[:, end - 1].norm()
+    assert ptec.check(program, source).matches
 
 
 def test_an_unknown_kind_of_cache_is_refused(tmp_path):

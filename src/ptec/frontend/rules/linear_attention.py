@@ -21,6 +21,7 @@ from ptec.ir import Value
 from ptec.shapes import Dim
 
 _BLOCK = 32  # The work for a token grows with this, and the number of passes over the state falls.
+_LARGEST_POWER = 80.0  # Of e. The inverse of that is far too small to show beside what a token adds.
 
 
 @operator("resume(Tensor state, Tensor position) -> Tensor", lambda state, _: torch.empty_like(state))
@@ -73,13 +74,20 @@ class _Tokens(NamedTuple):
     betas: Value | None
 
     def window(self, b: Importer, start: Dim, count: Dim) -> "_Tokens":
-        return _Tokens._make(x and b.slice(x, 0, start, count) for x in self)
+        """A slice would draw a transpose from before the loop into it, and then read with a stride."""
+        positions = b.arange(count, start)
+        return _Tokens._make(x and b.take(x, 0, positions) for x in self)
+
+
+def _factor(b: Importer, decays: Value) -> Value:
+    """With bounds, no infinity can meet a subnormal number, which would keep the layer from XNNPACK."""
+    return b.elementwise("exp", b.clamp(decays, -_LARGEST_POWER, _LARGEST_POWER))
 
 
 def _one_token(b: Importer, state: Value, token: _Tokens, rates: Value | None) -> tuple[Value, Value]:
     query, key, value = (b.reshape(x, (*x.shape[1:3], 1, x.shape[3])) for x in token[:3])
     decay = b.squeeze(token.decays, 0)
-    state = b.mul(state, b.elementwise("exp", b.mul(decay, rates) if rates else decay))
+    state = b.mul(state, _factor(b, b.mul(decay, rates) if rates else decay))
     if token.betas:
         beta = b.reshape(token.betas, (*state.shape[:2], 1, 1))
         value = b.mul(b.sub(value, b.matmul(key, state)), beta)
@@ -120,10 +128,10 @@ def _one_block(b: Importer, state: Value, block: _Tokens) -> tuple[Value, Value]
         return b.matmul(terms, b.with_rank(mask, 4), transpose_b=True)
 
     # Each stretch of decays is summed by itself, since a difference of running sums would lose a small one.
-    between = b.mul(b.elementwise("exp", total(b.mul(decays, so_far), later)), so_far)
-    from_start = b.transpose(b.elementwise("exp", total(decays, so_far)), 2, 3)
-    to_end = b.transpose(b.elementwise("exp", total(decays, later)), 2, 3)
-    whole = b.elementwise("exp", b.reduce(ops.SUM, decays, [3]))
+    between = b.mul(_factor(b, total(b.mul(decays, so_far), later)), so_far)
+    from_start = b.transpose(_factor(b, total(decays, so_far)), 2, 3)
+    to_end = b.transpose(_factor(b, total(decays, later)), 2, 3)
+    whole = _factor(b, b.reduce(ops.SUM, decays, [3]))
 
     def recalled(rows: Value) -> Value:
         return b.mul(b.matmul(rows, state), from_start)

@@ -10,7 +10,7 @@ from ptec.api.model import Model, Trial
 from ptec.hf import hub, reference, tokenizer
 from ptec.hf.state.storage import checked_kind
 from ptec.hf.tasks import texts
-from ptec.hf.tasks.decoder import DEFAULT_LENGTH, Decoder, constant_methods, prove_state
+from ptec.hf.tasks.decoder import DEFAULT_LENGTH, Decoder, constant_methods, prove_state, rounding_of
 from ptec.hf.tasks.task import Options, Task, length_of
 
 CHUNK_LENGTH = 128  # A longer chunk of the prompt is no faster, and needs more memory.
@@ -49,6 +49,7 @@ def _build(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -> Mod
     program = decoder.exported(torch.zeros(1, min(chunk, 5), dtype=torch.long), cache)
     model = Model(program, constant_methods(decoder, loaded))
     model._trials = lambda recipe: _trials(reference.quantized(decoder, recipe), 1, 1, chunk, 1, 37, 1)
+    model._rounding = rounding_of(cache)
     texts.attach(model, original, loaded, chunk, length)
     tokenizer.attach(model, checkpoint.name, loaded, has_runner=True)
     return model

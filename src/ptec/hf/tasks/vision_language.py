@@ -22,7 +22,7 @@ from ptec.hf import hub, media, metadata, processing, reference, tokenizer
 from ptec.hf.state.step import Step
 from ptec.hf.state.storage import checked_kind
 from ptec.hf.tasks import vision_prompts
-from ptec.hf.tasks.decoder import DEFAULT_LENGTH, Decoder, constant_methods, prove_state
+from ptec.hf.tasks.decoder import DEFAULT_LENGTH, Decoder, constant_methods, prove_state, rounding_of
 from ptec.hf.tasks.task import Options, Task, length_of, refusal
 
 EMBEDDING, VISION, DECODER = "token_embedding", "vision_encoder", "text_decoder"
@@ -159,7 +159,7 @@ def _build(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -> Mod
     }
     model = Model(methods, constant_methods(decoder, loaded) | _image_constants(original, processor))
     model._trials = lambda recipe: _trials(reference.quantized(decoder, recipe), 1, 150, 1)
-    model._scores = "tokens"
+    model._scores, model._rounding = "tokens", rounding_of(cache)
     model._calls_for = processor and partial(_calls_for, decoder, processor)
     tokenizer.attach(model, checkpoint.name, loaded, has_runner=True)
     return model
