@@ -106,3 +106,9 @@ def test_the_exported_program_can_be_saved_and_compiled_later(tmp_path):
     model = saved(tmp_path, architecture, **settings)
     torch.export.save(hf.load(str(tmp_path), max_length=16).methods["forward"], tmp_path / "model.pt2")
     assert_follows(Loaded(ptec.compile(tmp_path / "model.pt2")), model, [3, 1, 2])
+
+
+def test_of_a_model_that_also_sees_images_the_text_is_taken(tmp_path):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    model = saved(tmp_path, "Qwen3_5ForConditionalGeneration", text_config=DECODER | DELTA, vision_config=vision)
+    assert_follows(Loaded(compiled(hf.load(str(tmp_path), max_length=16).methods)), model, [3, 1, 2])

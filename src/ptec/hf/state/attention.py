@@ -13,6 +13,8 @@ from ptec.hf.state.step import CURRENT, Step, bounded
 
 _IMPLEMENTATION = "ptec_cached"
 _LARGEST_CODE = 127
+# Arguments so named may first matter on a longer text than the proof has, as a choice of the best 2,048 keys does.
+_CHANGE_SCORES = ("bias", "indices")
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,8 @@ def _attention(
     step = CURRENT.get()
     if step is None or not isinstance(attention_mask, _Visibility):
         raise NotImplementedError("it makes its own attention mask")
-    if rest.get("position_bias") is not None:
-        raise NotImplementedError("it adds a bias of its own to the scores")
+    if unheeded := [name for name, x in rest.items() if isinstance(x, Tensor) and name.endswith(_CHANGE_SCORES)]:
+        raise NotImplementedError(f"its attention takes {unheeded[0]}")
     if attention_mask not in step.shared:
         step.shared[attention_mask] = _view(step, attention_mask)
     view = step.shared[attention_mask]

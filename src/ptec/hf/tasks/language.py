@@ -31,11 +31,10 @@ def _trials(decoder: Decoder, *lengths: int) -> Iterator[Trial]:
 def _auto_class(config: Any, architecture: str) -> str | None:
     if getattr(config, "is_encoder_decoder", False):
         return None
-    # This may have another ending, if it can also see images. We then take the text.
-    usual = hub.require("transformers.models.auto.modeling_auto").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(
-        config.model_type
-    )
-    is_causal = architecture == usual or architecture.endswith(("ForCausalLM", "LMHeadModel"))
+    known = hub.require("transformers.models.auto.modeling_auto").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    usual = known.get(config.model_type)
+    has_text_part = usual and architecture.endswith("ForConditionalGeneration")  # It can also see images.
+    is_causal = has_text_part or architecture == usual or architecture.endswith(("ForCausalLM", "LMHeadModel"))
     return "AutoModelForCausalLM" if is_causal else None
 
 
