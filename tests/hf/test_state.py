@@ -4,9 +4,10 @@ import itertools
 
 import pytest
 import torch
+from executorch.exir.pass_base import ExportPass
 
 import ptec
-from ptec import PtecError, hf
+from ptec import PtecError, exir, hf
 from tests.hf.models import DECODER, VOCABULARY, assert_follows, saved
 from tests.support import Loaded, compiled
 
@@ -112,3 +113,10 @@ def test_of_a_model_that_also_sees_images_the_text_is_taken(tmp_path):
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
     model = saved(tmp_path, "Qwen3_5ForConditionalGeneration", text_config=DECODER | DELTA, vision_config=vision)
     assert_follows(Loaded(compiled(hf.load(str(tmp_path), max_length=16).methods)), model, [3, 1, 2])
+
+
+def test_stocks_passes_can_run_on_it(tmp_path):
+    model = saved(tmp_path, "LlamaForCausalLM", **ONE_LAYER)
+    edge = exir.to_edge_transform_and_lower(hf.load(str(tmp_path), max_length=16).methods, [ExportPass()])
+    (tmp_path / "model.pte").write_bytes(edge.to_executorch().buffer)
+    assert_follows(Loaded(ptec.load(tmp_path / "model.pte")), model, [3, 1, 2])

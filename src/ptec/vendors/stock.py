@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from ptec.errors import PtecError, ShapeError, UnsupportedError
 from ptec.frontend.exclusive import exclusive
+from ptec.frontend.rules.helpers.own import spelled_out
 from ptec.frontend.symbolic import range_of
 from ptec.target import RELEASES
 from ptec.vendors import tags, vulkan_partitions, vulkan_runtime
@@ -49,7 +50,7 @@ def to_edge(
     skip_dim_order: bool = False,
 ) -> ExportedProgram:
     """The operators that the partitioners ask for stay whole."""
-    with _step("making its edge dialect", "Only passes and other vendors' partitioners need that."):
+    with _step("making its edge dialect", "Only passes and other vendors' partitioners need that."), spelled_out():
         # The public function would go on to partition, and then reject whatever whole operators are left.
         from executorch.exir.program._program import _gen_edge_manager_for_partitioners as make
 

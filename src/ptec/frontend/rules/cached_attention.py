@@ -20,7 +20,7 @@ from ptec.shapes import Dim
 _MOST_QUERIES = 128  # In one product. This bounds the scores of a long prompt.
 
 
-@operator("remember_(Tensor(a!)[] heads, Tensor positions, Tensor rows) -> ()", lambda *_: None)
+@operator("remember_(Tensor(a!)[] heads, Tensor positions, Tensor rows) -> ()", lambda *_: None, traceable=True)
 def _remember_in_place(heads: Sequence[Tensor], positions: Tensor, rows: Tensor) -> None:
     """`rows` is [1, heads, tokens, width]."""
     for head, part in zip(heads, rows[0], strict=True):
@@ -53,6 +53,7 @@ def remember(b: Importer, heads: Sequence[Value], positions: Value, rows: Value)
     "attend(Tensor queries, Tensor[] keys, Tensor[] values, Tensor[] key_scales, Tensor[] value_scales, Tensor bias, "
     "Tensor? sinks, float scale, float? cap) -> Tensor",
     lambda queries, _, values, *__: queries.new_empty(1, queries.shape[2], queries.shape[1], values[0].shape[1]),
+    traceable=True,
 )
 def _attend(
     queries: Tensor,
@@ -70,17 +71,23 @@ def _attend(
     Integer codes come with a scale for each position. A head's sink is one more score, which has no value.
     """
 
-    def read(heads: Sequence[Tensor], scales: Sequence[Tensor]) -> Tensor:
-        rows = torch.stack([head[: bias.shape[1]] for head in heads]).float()
-        rows = rows * torch.stack([column[: bias.shape[1]] for column in scales]) if scales else rows
-        return rows.repeat_interleave(queries.shape[1] // len(heads), 0)
+    (count, filled), group = bias.shape, queries.shape[1] // len(keys)
 
-    scores = queries @ read(keys, key_scales).mT * scale
-    scores = ((scores / cap).tanh() * cap if cap else scores) + bias
-    if sinks is not None:
-        scores = torch.cat([scores, sinks[:, None, None].expand(1, -1, len(bias), 1)], -1)
-    weights = scores.softmax(-1)[..., : bias.shape[1]]
-    return (weights @ read(values, value_scales)).transpose(1, 2).contiguous()
+    def read(heads: Sequence[Tensor], scales: Sequence[Tensor], head: int) -> Tensor:
+        rows = heads[head].narrow(0, 0, filled).float()
+        return rows * scales[head].narrow(0, 0, filled) if scales else rows
+
+    results = []
+    for head, rows in enumerate(queries.split(group, 1)):
+        scores = rows @ read(keys, key_scales, head).T * scale
+        scores = ((scores / cap).tanh() * cap if cap else scores) + bias
+        if sinks is None:
+            weights = scores.softmax(-1)
+        else:
+            column = sinks[head * group : (head + 1) * group, None, None].expand(1, -1, count, 1)
+            weights = torch.cat([column, scores], -1).softmax(-1).narrow(-1, 1, filled)
+        results.append((weights @ read(values, value_scales, head)).transpose(1, 2))
+    return torch.cat(results, 2).contiguous()
 
 
 def _filled(b: Importer, head: Value, count: Dim) -> Value:
