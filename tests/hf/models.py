@@ -46,6 +46,19 @@ def saved(folder, architecture, **settings):
     return model
 
 
+def saved_with_words(folder, architecture, **settings):
+    """Its every token is whole text, which the runner's Python callback needs."""
+    model = saved(folder, architecture, **settings, tie_word_embeddings=False)
+    words = tokenizer()
+    model.lm_head.weight.normal_()[[n for n in range(VOCABULARY) if not words.decode([n]).isalpha()]] = 0
+    for weight in model.parameters():
+        if not weight.any():  # Gemma's projector starts as zeros.
+            weight.normal_(0, 0.3)
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return model
+
+
 def compile_to(source, path, weights=None, **options):
     ptec.compile(source, **options).save(path, weights=weights)
     return path

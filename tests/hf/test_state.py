@@ -5,10 +5,12 @@ import itertools
 import pytest
 import torch
 from executorch.exir.pass_base import ExportPass
+from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
 import ptec
 from ptec import PtecError, exir, hf
-from tests.hf.models import DECODER, VOCABULARY, assert_follows, saved
+from ptec.errors import PtecWarning
+from tests.hf.models import DECODER, VOCABULARY, assert_follows, compile_to, saved, saved_with_words, tokenizer
 from tests.support import Loaded, compiled
 
 LENGTH = 256
@@ -40,6 +42,18 @@ def test_any_chunks_match_transformers_and_position_0_starts_afresh(kind, tmp_pa
     method = Loaded(compiled(hf.load(str(tmp_path), max_length=LENGTH).methods))
     assert_follows(method, model, [7, 1, 1, 128, 33, 2, 32, 51, 1])
     assert_follows(method, model, [1, 3, 1])
+
+
+def test_stock_runner_gives_a_hybrids_tokens_again_after_a_reset(tmp_path):
+    model = saved_with_words(tmp_path, "Qwen3_5ForCausalLM", **DECODER | DELTA)
+    path = compile_to(hf.load(str(tmp_path), max_length=LENGTH), tmp_path / "model.pte")
+    runner, words = TextLLMRunner(str(path), str(tmp_path / "model.tokenizer.json")), tokenizer()
+    for prompt in "xyz" * 50, "the lazy dog":
+        ids, pieces = words(prompt, return_tensors="pt").input_ids, []
+        runner.reset()
+        runner.generate(prompt, GenerationConfig(echo=False, max_new_tokens=8, temperature=0.0), pieces.append)
+        want = model.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
+        assert pieces == [words.decode([token]) for token in want]
 
 
 def test_a_call_past_the_end_leaves_a_recurrent_state_unchanged(tmp_path):
@@ -87,6 +101,14 @@ def test_a_narrow_cache_is_small_and_close(cache, bytes_of_a_row, error, tmp_pat
         [got] = method(tokens[:, start:end].clone(), torch.tensor([start]))
         assert (got - want[:, end - 1]).norm() < error * want[:, end - 1].norm()
     assert ptec.check(program, source).matches
+
+
+def test_a_cache_that_cannot_hold_the_values_is_warned_of(tmp_path):
+    model = saved(tmp_path, "LlamaForCausalLM", **ONE_LAYER)
+    model.model.layers[0].self_attn.v_proj.weight *= 1e6
+    model.save_pretrained(tmp_path)
+    with pytest.warns(PtecWarning, match="float16 changes the logits.*wider --cache"):
+        hf.load(str(tmp_path), max_length=16, cache="float16")
 
 
 def test_an_unknown_kind_of_cache_is_refused(tmp_path):

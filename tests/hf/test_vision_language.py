@@ -11,7 +11,7 @@ import ptec
 from ptec import PtecError, hf
 from ptec.hf.uses import Request, answer
 from tests.hf import models
-from tests.hf.models import DECODER, ENCODER, VOCABULARY, compile_to, saved
+from tests.hf.models import DECODER, ENCODER, VOCABULARY, compile_to, saved, saved_with_words
 
 TASK, LENGTH, IMAGE = "image-text-to-text", 200, VOCABULARY - 1
 VISION = {**ENCODER, "image_size": 32, "patch_size": 8, "initializer_range": 0.15}
@@ -23,19 +23,6 @@ TEMPLATE = (
     "{{ bos_token }}{% for part in messages[0].content %}"
     "{{ part.text if part.type == 'text' else '<316>' }}{% endfor %}reply:"
 )
-
-
-def saved_with_words(folder, architecture, **settings):
-    """Its every token is whole text, which the runner's Python callback needs."""
-    model = saved(folder, architecture, **settings, tie_word_embeddings=False)
-    tokenizer = models.tokenizer()
-    model.lm_head.weight.normal_()[[n for n in range(VOCABULARY) if not tokenizer.decode([n]).isalpha()]] = 0
-    for weight in model.parameters():
-        if not weight.any():  # Gemma's projector starts as zeros.
-            weight.normal_(0, 0.3)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return model
 
 
 @pytest.fixture(scope="module")

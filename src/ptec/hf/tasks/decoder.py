@@ -1,7 +1,8 @@
 """A causal model that keeps state from call to call, and the proof that this changes no result."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.export import Dim, ExportedProgram
 
 from ptec import frontend
 from ptec.api.model import Trial
-from ptec.errors import ShapeError
+from ptec.errors import PtecWarning, ShapeError
 from ptec.frontend.capture.patches.shortcuts import shortcuts
 from ptec.hf import hub, metadata
 from ptec.hf.state.attention import cached_attention
@@ -21,7 +22,8 @@ from ptec.hf.state.storage import Cache
 from ptec.hf.tasks.task import refusal
 
 DEFAULT_LENGTH = 2048
-_TOLERANCES = {"float16": 0.01, "int8": 0.2}  # Against transformers, which rounds no keys or values.
+_PROOF_TOLERANCE = 1e-3
+_TOLERANCES = {"float16": 0.01, "int8": 0.1}  # Against transformers, which rounds no keys or values.
 
 
 class Decoder(torch.nn.Module):
@@ -65,16 +67,11 @@ class Decoder(torch.nn.Module):
         with cached_attention(self.model), carried_recurrences(self.model):
             yield
 
-    def exported(self, example: Tensor, cache: str) -> ExportedProgram:
-        inputs = example, torch.tensor([0])
-        with self.keeping_state():
-            if cache != self.cache.kind:
-                self.cache = Cache(self.cache.max_length, self.cache.chunk_length, cache)
-                self(*inputs)
-            self.cache.clear()
-            length = Dim("tokens", min=1, max=self.cache.chunk_length)
-            with shortcuts():
-                return frontend.export(self, inputs, dynamic_shapes=({1: length}, None))
+    def exported(self, example: Tensor) -> ExportedProgram:
+        self.cache.clear()
+        length = Dim("tokens", min=1, max=self.cache.chunk_length)
+        with self.keeping_state(), shortcuts():
+            return frontend.export(self, (example, torch.tensor([0])), dynamic_shapes=({1: length}, None))
 
 
 def _fix_frequencies(model: Any) -> None:
@@ -102,21 +99,43 @@ def _refuse_scaling_by_count(name: str, decoder: Decoder) -> None:
             )
 
 
-def prove_state(name: str, decoder: Decoder, trials: Iterable[Trial]) -> None:
+def _follows(decoder: Decoder, trials: Sequence[Trial], tolerance: float) -> bool:
+    pairs = [(decoder(*call), want) for _, call, [want] in trials]
+    return all(
+        torch.allclose(got, want, rtol=0, atol=tolerance * want.nan_to_num(0, 0, 0).abs().max().item())
+        for got, want in pairs
+    )
+
+
+def prove_state(name: str, decoder: Decoder, trials: Sequence[Trial]) -> None:
     """Refuses a model that carries more from token to token than we keep, or that looks ahead."""
     _refuse_scaling_by_count(name, decoder)
-    trials = list(trials)
     try:
         with decoder.keeping_state():
-            pairs = [(decoder(*call), want) for _, call, [want] in trials]
+            is_same = _follows(decoder, trials, _PROOF_TOLERANCE)
             is_unknown = _has_unknown_state(decoder, trials[0].inputs[0])
     except Exception as error:  # The model's own code may do anything with the mask.
         raise refusal(name, f"does not work with a cache of keys and values ({hub.first_line(error)})") from error
     if is_unknown:
-        raise refusal(name, "has a layer whose state is neither a cache of keys and values nor a known recurrence")
-    for got, want in pairs:
-        if not torch.allclose(got, want, rtol=0, atol=1e-3 * want.nan_to_num(0, 0, 0).abs().max().item()):
-            raise refusal(name, "gives other results with a cache of keys and values than without")
+        raise refusal(name, "mixes its tokens by neither a cache of keys and values nor a known recurrence")
+    if not is_same:
+        raise refusal(name, "gives other results with a cache of keys and values than without")
+
+
+def narrow_cache(name: str, decoder: Decoder, trials: Sequence[Trial], kind: str) -> None:
+    """A model whose keys have a few huge channels loses the others to int8, and may overflow float16."""
+    if kind == decoder.cache.kind:
+        return
+    decoder.cache = Cache(decoder.cache.max_length, decoder.cache.chunk_length, kind)
+    with decoder.keeping_state():
+        is_close = _follows(decoder, trials, _TOLERANCES[kind])
+    if not is_close:
+        warnings.warn(
+            f"A cache of {kind} changes the logits of {name} by over {_TOLERANCES[kind]:.0%} of the largest. "
+            "Give a wider --cache.",
+            PtecWarning,
+            stacklevel=2,
+        )
 
 
 def rounding_of(cache: str) -> tuple[float, str] | None:

@@ -10,7 +10,7 @@ from ptec.api.model import Model, Trial
 from ptec.hf import hub, reference, tokenizer
 from ptec.hf.state.storage import checked_kind
 from ptec.hf.tasks import texts
-from ptec.hf.tasks.decoder import DEFAULT_LENGTH, Decoder, constant_methods, prove_state, rounding_of
+from ptec.hf.tasks.decoder import DEFAULT_LENGTH, Decoder, constant_methods, narrow_cache, prove_state, rounding_of
 from ptec.hf.tasks.task import Options, Task, length_of
 
 CHUNK_LENGTH = 128  # A longer chunk of the prompt is no faster, and needs more memory.
@@ -44,8 +44,10 @@ def _build(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -> Mod
     length = length_of(checkpoint.name, original, options.max_length, DEFAULT_LENGTH)
     loaded, chunk = checkpoint.tokenizer(), min(CHUNK_LENGTH, length)
     decoder = Decoder(original, length, chunk, loaded).eval()
-    prove_state(checkpoint.name, decoder, _trials(decoder, *_PROOF_CHUNKS))
-    program = decoder.exported(torch.zeros(1, min(chunk, 5), dtype=torch.long), cache)
+    proof = list(_trials(decoder, *_PROOF_CHUNKS))
+    prove_state(checkpoint.name, decoder, proof)
+    narrow_cache(checkpoint.name, decoder, proof, cache)
+    program = decoder.exported(torch.zeros(1, min(chunk, 5), dtype=torch.long))
     model = Model(program, constant_methods(decoder, loaded))
     model._trials = lambda recipe: _trials(reference.quantized(decoder, recipe), 1, 1, chunk, 1, 37, 1)
     model._rounding = rounding_of(cache)

@@ -22,7 +22,7 @@ from ptec.hf import hub, media, metadata, processing, reference, tokenizer
 from ptec.hf.state.step import Step
 from ptec.hf.state.storage import checked_kind
 from ptec.hf.tasks import vision_prompts
-from ptec.hf.tasks.decoder import DEFAULT_LENGTH, Decoder, constant_methods, prove_state, rounding_of
+from ptec.hf.tasks.decoder import DEFAULT_LENGTH, Decoder, constant_methods, narrow_cache, prove_state, rounding_of
 from ptec.hf.tasks.task import Options, Task, length_of, refusal
 
 EMBEDDING, VISION, DECODER = "token_embedding", "vision_encoder", "text_decoder"
@@ -150,12 +150,13 @@ def _build(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -> Mod
     decoder = _TextDecoder(original, length, length, loaded).eval()  # The runner does not split a prompt.
     proof = _proof(checkpoint.name, decoder)
     prove_state(checkpoint.name, decoder, proof)
+    narrow_cache(checkpoint.name, decoder, proof, cache)
     tokens = torch.zeros(1, _BEFORE, dtype=torch.long)
     sizes = [{1: Dim("tokens", min=1, max=length)}]
     methods = {
         EMBEDDING: frontend.export(_Embedding(original).eval(), (tokens,), dynamic_shapes=sizes),
         VISION: frontend.export(_Vision(original).eval(), (_random_image(original),)),
-        DECODER: decoder.exported(proof[0].inputs[0], cache),
+        DECODER: decoder.exported(proof[0].inputs[0]),
     }
     model = Model(methods, constant_methods(decoder, loaded) | _image_constants(original, processor))
     model._trials = lambda recipe: _trials(reference.quantized(decoder, recipe), 1, 150, 1)
