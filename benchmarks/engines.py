@@ -83,8 +83,10 @@ def load_pte(path: Path) -> Runner:
     return lambda inputs, _kept=program: method.execute(inputs)  # type: ignore[misc]
 
 
-def load(engine: str, path: Path, case: Case) -> Runner:
+def load(engine: str, path: Path, case: Case | None = None) -> Runner:
+    """Only eager needs the case."""
     if engine == "eager":
+        assert case
         return lambda inputs: case.model(*inputs)
     if engine != "onnx":
         return load_pte(path)

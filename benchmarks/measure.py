@@ -27,8 +27,13 @@ def cpu_seconds() -> float:
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def interleaved(calls: Mapping[str, Callable[[], object]], threads: int = 1, seconds: float = 3) -> dict[str, float]:
-    """The median milliseconds of each call, taking turns: CPU time on one thread, and wall time on more."""
+def interleaved(
+    calls: Mapping[str, Callable[[], object]],
+    threads: int = 1,
+    seconds: float = 3,
+    pick: Callable[[list[float]], float] = statistics.median,
+) -> dict[str, float]:
+    """The milliseconds of each call, taking turns: CPU time on one thread, and wall time on more."""
     clock = time.process_time if threads == 1 else time.perf_counter
     samples: dict[str, list[float]] = {name: [] for name in calls}
     rounds, deadline = 0, clock() + seconds
@@ -39,7 +44,7 @@ def interleaved(calls: Mapping[str, Callable[[], object]], threads: int = 1, sec
             start = clock()
             call()
             samples[name].append(clock() - start)
-    return {name: 1e3 * statistics.median(times[1:]) for name, times in samples.items()}
+    return {name: 1e3 * pick(times[1:]) for name, times in samples.items()}
 
 
 def _status_bytes(field: str) -> int:

@@ -33,36 +33,44 @@ def _latencies(name: str, paths: dict[str, Path], threads: int) -> dict[str, dic
         static = {"stock"} if shape == "largest" and engines.is_recurrent(case) else set()
         calls = {engine: partial(run, inputs) for engine, run in runners.items() if engine not in static}
         with torch.no_grad():
-            results[f"{shape} {threads}"] = interleaved(calls, threads)
+            results[f"{shape} {threads}"] = interleaved(calls, threads, pick=min)
     return results
 
 
-def _memory(name: str, engine: str, path: Path) -> dict[str, float]:
+def _memory(engine: str, path: Path, inputs_path: Path) -> dict[str, float]:
+    engines.use_threads(1)
+    inputs, run = torch.load(inputs_path), engines.load(engine, path)
+    arenas = 0 if engine == "onnx" else sum(reader.read(path).methods[0].arenas)
+    return {"memory": (arenas + added_bytes(partial(run, inputs))) / 1e6}
+
+
+def _eager_memory(name: str, inputs_path: Path) -> tuple[dict[str, float], bool]:
+    """Also keeps the largest inputs for the other engines, and tells whether stock can take them."""
     engines.use_threads(1)
     case = CASES[name]()
-    if engine == "stock" and engines.is_recurrent(case):
-        return {}
+    torch.save(case.largest, inputs_path)
     for parameter in case.model.parameters():
         parameter.sum()  # Weights that are mapped from a file would otherwise count as working memory.
-    run = engines.load(engine, path, case)
-    arenas = sum(reader.read(path).methods[0].arenas) if engine not in ("onnx", "eager") else 0
     with torch.no_grad():
-        return {"memory": (arenas + added_bytes(partial(run, case.largest))) / 1e6}
+        return {"memory": added_bytes(partial(case.model, *case.largest)) / 1e6}, not engines.is_recurrent(case)
 
 
-def measure(name: str, folder: Path) -> dict[str, dict[str, float]]:
+def measure(name: str, folder: Path, most_threads: int) -> dict[str, dict[str, float]]:
     chosen = [engine for engine in LABELS if engine != "stock-eager" or name == "minilm"]
     paths = {engine: folder / f"{name}.{engine}{'' if engine == 'onnx' else '.pte'}" for engine in chosen}
-    figures: dict[str, dict[str, float]] = {}
-    for engine, path in paths.items():
+    figures: dict[str, dict[str, float]] = {engine: {} for engine in chosen}
+    figures["eager"], suits_stock = isolated(_eager_memory, name, inputs_path := folder / f"{name}.inputs")
+    for engine in chosen[:-1]:
         record = folder / f"{name}.{engine}.json"
         if engine == "ptec" or not record.exists():
-            record.write_text(json.dumps({} if engine == "eager" else isolated(engines.build, name, engine, path)))
-        figures[engine] = json.loads(record.read_text()) | isolated(_memory, name, engine, path)
-    for threads in (1, 2):
-        for column, medians in isolated(_latencies, name, paths, threads).items():
-            for engine, median in medians.items():
-                figures[engine][column] = median
+            record.write_text(json.dumps(isolated(engines.build, name, engine, paths[engine])))
+        figures[engine] = json.loads(record.read_text())
+        if suits_stock or engine != "stock":
+            figures[engine] |= isolated(_memory, engine, paths[engine], inputs_path)
+    for threads in range(1, most_threads + 1):
+        for column, times in isolated(_latencies, name, paths, threads).items():
+            for engine, time in times.items():
+                figures[engine][column] = time
     return figures
 
 
@@ -74,6 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--keep", type=Path, default=Path("build/bench"), help="keeps the other engines' files")
+    parser.add_argument("--threads", type=int, choices=(1, 2), default=2, help="1 on a busy machine")
     options = parser.parse_args()
     if unknown := set(options.names) - set(CASES):
         parser.error(f"there is no model {min(unknown)}")
@@ -81,7 +90,7 @@ def main() -> None:
     print(f"| Model | Engine | {' | '.join(_COLUMNS.values())} |\n|---|---|{'--:|' * len(_COLUMNS)}")
     figures = {}
     for name in options.names or CASES:
-        figures[name] = measure(name, options.keep)
+        figures[name] = measure(name, options.keep, options.threads)
         for engine, row in figures[name].items():
             cells = [name if engine == "ptec" else "", LABELS[engine], *(_cell(row.get(key)) for key in _COLUMNS)]
             print(f"| {' | '.join(cells)} |", flush=True)

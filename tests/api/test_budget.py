@@ -11,7 +11,7 @@ import ptec
 from ptec import report
 from ptec.errors import PtecWarning
 from ptec.target.profile import Profile
-from tests.support import BACKENDS, check, compiled, exported
+from tests.support import BACKENDS, Loaded, assert_same, check, compiled, exported
 
 FINE = Profile(cut_bytes=0)  # Delegates of these small models are then cut, as those of real ones are.
 
@@ -33,7 +33,7 @@ def images():
 
 
 def audio():
-    model = nn.Sequential(nn.Conv1d(1, 32, 9, padding=4), nn.ReLU(), nn.Conv1d(32, 32, 3), nn.MaxPool2d((1, 16)))
+    model = nn.Sequential(nn.Conv1d(1, 32, 9, padding=4), nn.ReLU(), nn.Conv1d(32, 32, 3), nn.MaxPool1d(16))
     return model, [torch.randn(1, 1, n) for n in (100, 2000, 18, 1999, 777)], ({2: Dim("samples", min=18, max=2000)},)
 
 
@@ -95,6 +95,23 @@ def test_a_refusal_names_the_least_that_fits():
         ptec.compile(exported(model, calls), backend="portable", memory_budget=least - 1)
 
 
+@pytest.mark.filterwarnings("error::ptec.errors.PtecWarning")
+def test_the_workspace_counts_although_the_arena_fits():
+    model, calls, _ = images()
+    whole = compiled(exported(model, calls))
+    assert described(whole)["memory"]["arenas"] < 200_000 < needed(whole)
+    assert needed(check(model, *calls, backends=["xnnpack"], memory_budget=200_000).program) <= 200_000
+    assert compiled(exported(model, calls), memory_budget=needed(whole)).to_bytes() == whole.to_bytes()
+
+
+def test_a_file_whose_arena_fits_keeps_its_bytes_if_no_tiling_holds_the_workspace():
+    model, calls, _ = images()
+    whole = compiled(exported(model, calls))
+    with pytest.warns(PtecWarning, match="workspace takes about"):
+        program = compiled(exported(model, calls), memory_budget=described(whole)["memory"]["arenas"])
+    assert program.to_bytes() == whole.to_bytes()
+
+
 def test_a_workspace_that_no_tiling_brings_within_the_budget_is_warned_of():
     model, calls, _ = images()
     with pytest.warns(PtecWarning, match=r"workspace takes about [\d,]+ more. The least budget that holds both"):
@@ -108,6 +125,19 @@ def test_a_selective_build_is_told_what_strips_need():
     operators = compiled(source, backend="portable").operators
     with pytest.raises(ptec.PtecError, match=r"cannot go by strips: (?s:.*)(arange|slice_copy|index_put)"):
         ptec.compile(source, backend="portable", operators=operators, memory_budget=150_000)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_static_int8_goes_by_strips_and_gives_the_same_codes(backend):
+    model, calls, _ = images()
+    source, options = (
+        exported(model, calls),
+        {"backend": backend, "quantize": "static", "calibration": [tuple(calls)] * 4},
+    )
+    whole = compiled(source, **options)
+    tiled = compiled(source, **options, memory_budget=needed(whole) * 2 // 3)
+    assert needed(tiled) <= needed(whole) * 2 // 3
+    assert_same(Loaded(tiled)(*calls), Loaded(whole)(*calls), tolerance=1e-6)
 
 
 def test_state_counts_and_is_kept():

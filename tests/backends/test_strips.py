@@ -25,13 +25,10 @@ class Lambda(nn.Module):
         return self.function(x, *self.layers)
 
 
-def max_pool(x, taps, stride, pad):
-    """Along the last axis. PyTorch cannot export `max_pool1d` with a dynamic length."""
-    return functional.max_pool2d(x, (1, taps), (1, stride), (0, pad))
-
-
 def random_layer(rng, rank):
-    conv, spread, mean = (getattr(nn, f"{kind}{rank}d") for kind in ("Conv", "ConvTranspose", "AvgPool"))
+    conv, spread, most, mean = (
+        getattr(nn, f"{kind}{rank}d") for kind in ("Conv", "ConvTranspose", "MaxPool", "AvgPool")
+    )
     taps, stride, dilation = rng.choice((1, 2, 3, 5)), rng.choice((1, 1, 2, 3)), rng.choice((1, 1, 2))
     pad, pads = rng.randint(0, taps // 2), (rng.randint(0, 2), rng.randint(0, 2)) * rank
 
@@ -42,7 +39,7 @@ def random_layer(rng, rank):
         lambda: conv(WIDTH, WIDTH, taps, stride, pad, dilation, groups=rng.choice((1, WIDTH))),
         lambda: conv(WIDTH, WIDTH, taps, stride, rng.randint(0, 3)),
         lambda: spread(WIDTH, WIDTH, taps, stride, pad, rng.randrange(stride)),
-        lambda: Lambda(lambda x: max_pool(x, taps, stride, pad)),
+        lambda: most(taps, stride, pad),
         lambda: mean(taps, stride, pad, count_include_pad=rng.random() < 0.5),
         lambda: Lambda(lambda x, a, b: x + b(a(x).relu()), keeping(3), keeping(5)),
         lambda: Lambda(lambda x, a, b: a(x) * b(x).sigmoid(), keeping(3, 2), keeping(1, 2)),
@@ -77,9 +74,7 @@ def test_random_stacks(seed):
 
 
 def test_every_length_from_one_window_to_several_strips():
-    model = nn.Sequential(
-        nn.Conv1d(1, 2, 5, 2), nn.ReLU(), Lambda(lambda x: max_pool(x, 3, 2, 1)), nn.Conv1d(2, 1, 3, padding=1)
-    )
+    model = nn.Sequential(nn.Conv1d(1, 2, 5, 2), nn.ReLU(), nn.MaxPool1d(3, 2, 1), nn.Conv1d(2, 1, 3, padding=1))
     calls = [torch.randn(1, 1, length) for length in (40, *range(5, 100))]
     with strips_everywhere(4):
         assert loops(check(model, *calls, dims=({2: Dim("length", min=5, max=99)},))) == 1

@@ -79,5 +79,5 @@ def test_a_budget_is_met_or_the_peak_is_named():
     program = exported(model, (torch.randn(64),))
     fitted = ptec.compile(program, backend="portable", memory_budget=33_000)
     assert method_of(fitted).arenas[0] <= 33_000
-    with pytest.raises(ptec.PtecError, match=r"(?s)20,000 bytes.*16,384  float32\[64, 64\] at test_planning.py:\d+"):
-        ptec.compile(program, backend="portable", memory_budget=20_000)
+    with pytest.raises(ptec.PtecError, match=r"(?s)16,000 bytes.*16,384  float32\[64, 64\] at test_planning.py:\d+"):
+        ptec.compile(program, backend="portable", memory_budget=16_000)

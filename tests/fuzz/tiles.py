@@ -63,7 +63,7 @@ def strips_everywhere(turns=3):
         schedule(function)
         chains = [chain for _, lifetimes in all_lifetimes(function.body) for chain in _longest_chains(lifetimes)]
         for chain in reversed(chains):
-            chain.make_loop(Builder(function, target), turns)
+            chain.make_loop(Builder(function, target), turns, channels_last=turns % 2 == 1)
         remove_dead(function)
 
     return mock.patch.object(pipeline, "OPTIMIZE", (*pipeline.OPTIMIZE, Pass("tile everything", tile)))

@@ -3,8 +3,9 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from ptec.analysis.xnnpack_memory import Heaps
@@ -17,11 +18,13 @@ from ptec.ir.copying import copied
 from ptec.notes import Tiling
 from ptec.passes import SCHEDULE, Pass, runner
 from ptec.passes.runner import Listener
+from ptec.pte.model import Method
 from ptec.target import Target
 from ptec.target.profile import Profile
 
 _RUNG = 1.03  # Between two limits that are tried.
 _TIGHTEST = (0, 4, 12)  # Estimates err, so the least of these rungs counts as the least that fits.
+_NOTABLE_WORK = 0.01
 _NEVER = 1 << 62
 
 
@@ -40,23 +43,33 @@ class _Size(NamedTuple):
         return self.arenas + self.workspace
 
 
+Lowered = tuple[Function, list[Tiling]]
+
+
 class Fitter:
     """Holds a function as it is before its backend's passes, which are `lowering`."""
 
-    def __init__(self, function: Function, lowering: Sequence[Pass], target: Target, options: EmitOptions) -> None:
+    def __init__(
+        self, function: Function, lowering: Sequence[Pass], target: Target, options: EmitOptions, on_kernels: bool
+    ) -> None:
         self._function, self._lowering, self._target = copied(function), lowering, target
         self._options, self._budget = replace(options, memory_budget=None), options.memory_budget or 0
+        self._on_kernels = on_kernels
         self._sizes: dict[_Choice, _Size] = {}
         self._state_bytes = 0
         self._obstacle = ""
 
-    def _lowered(self, choice: _Choice, listeners: Sequence[Listener] = ()) -> tuple[Function, list[Tiling]]:
-        function, target, tilings = copied(self._function), copy.copy(self._target), []
+    def _lowered(self, choice: _Choice, listeners: Sequence[Listener] = ()) -> Lowered:
+        function, target = copied(self._function), copy.copy(self._target)
+        tilings: list[Tiling] = []
         target.profile = choice.profile
-        tiling = Pass("tile for the budget", lambda *_: tilings.extend(tile(function, target, choice.plan)))
+
+        def tile_by_plan(function: Function, target: Target) -> None:
+            tilings.extend(tile(function, target, choice.plan, self._on_kernels))
+
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PtecWarning)  # The first lowering has given them.
-            runner.resume([tiling, *self._lowering], function, target, listeners)
+            runner.resume([Pass("tile for the budget", tile_by_plan), *self._lowering], function, target, listeners)
         return function, tilings
 
     def _size(self, choice: _Choice) -> _Size:
@@ -71,52 +84,70 @@ class Fitter:
             self._sizes[choice] = size
         return self._sizes[choice]
 
-    def _ladder(self, on_kernels: bool) -> tuple[Callable[[int], _Choice], int]:
-        """The choice for each rung, and how many there are. They do not depend on the budget."""
-        tiler, profile = Tiler(self._function, on_kernels), self._target.profile
-
-        def choice(rung: int) -> _Choice:
-            limit = tiler.least_bytes * _RUNG**rung
-            scale = 1 << int(limit).bit_length()  # Coarse, so that neighbouring rungs often make the same choice.
-            tight = {"cached_score_bytes": scale // 32, "cut_bytes": scale // 256}
-            smaller = {name: min(value, getattr(profile, name)) for name, value in tight.items()}
-            return _Choice(tiler.plan(limit), replace(profile, **smaller))
-
-        return choice, math.ceil(math.log(max(1, tiler.most_bytes / tiler.least_bytes), _RUNG)) + 1
-
-    def _fits(self, choice: _Choice) -> bool:
-        return self._size(choice).total <= self._budget
-
-    def fit(
-        self, miss: OverBudgetError, on_kernels: bool, listeners: Sequence[Listener]
-    ) -> tuple[Function, list[Tiling]]:
-        """The function lowered anew, so that its arenas and XNNPACK's workspace together are within the budget."""
-        self._state_bytes = miss.state_bytes
+    @cached_property
+    def _tiler(self) -> Tiler:
         runner.resume([SCHEDULE], self._function, self._target)
-        choice, count = self._ladder(on_kernels)
-        fitting = next((rung for rung in _TIGHTEST if self._fits(choice(rung))), None)
-        if fitting is None:
-            least = min((self._size(choice(rung)) for rung in _TIGHTEST), key=lambda size: size.total)
-            return self._lowered(self._last_resort(miss, least, on_kernels), listeners)
-        while count - fitting > 1:
-            middle = (fitting + count) // 2
-            fitting, count = (middle, count) if self._fits(choice(middle)) else (fitting, middle)
-        return self._lowered(choice(fitting), listeners)
+        return Tiler(self._function, self._on_kernels)
 
-    def _last_resort(self, miss: OverBudgetError, least: _Size, on_kernels: bool) -> _Choice:
-        """The budget is for the arenas, so whole delegates may meet it by keeping their tensors to themselves."""
-        profile = replace(self._target.profile, cut_bytes=_NEVER, delegate_weight_bytes=_NEVER, batch_bytes=_NEVER)
-        whole = _Choice((), profile)
-        arenas = miss.needed if on_kernels else self._size(whole).arenas
-        if not on_kernels and arenas <= self._budget:
-            both = f" The least budget that holds both is {least.total:,} bytes." if least.total < math.inf else ""
-            warnings.warn(
-                f"The arenas of {miss.method} fit in {self._budget:,} bytes, but XNNPACK's workspace takes about "
-                f"{self._size(whole).workspace:,} more.{both}",
-                PtecWarning,
-                stacklevel=2,
-            )
-            return whole
-        smallest = min(least.total, arenas, miss.needed)
-        cost = f", with {least.extra_work:.0%} more arithmetic" if smallest == least.total and least.extra_work else ""
-        raise MemoryBudgetError(f"{miss}\nThe least that fits is {smallest:,} bytes{cost}.{self._obstacle}")
+    def _choice(self, rung: int) -> _Choice:
+        """Rungs do not depend on the budget, so the least that a refusal names will fit."""
+        limit, profile = self._tiler.least_bytes * _RUNG**rung, self._target.profile
+        scale = 1 << int(limit).bit_length()  # Coarse, so that neighbouring rungs often make the same choice.
+        tight = {"cached_score_bytes": scale // 32, "cut_bytes": scale // 256}
+        smaller = {name: min(value, getattr(profile, name)) for name, value in tight.items()}
+        return _Choice(self._tiler.plan(limit), replace(profile, **smaller))
+
+    def _cheapest(self) -> _Choice | None:
+        """With which the arenas and XNNPACK's workspace together are within the budget."""
+
+        def fits(rung: int) -> bool:
+            return self._size(self._choice(rung)).total <= self._budget
+
+        if (fitting := next(filter(fits, _TIGHTEST), None)) is None:
+            return None
+        beyond = math.ceil(math.log(max(1, self._tiler.most_bytes / self._tiler.least_bytes), _RUNG)) + 1
+        while beyond - fitting > 1:
+            middle = (fitting + beyond) // 2
+            fitting, beyond = (middle, beyond) if fits(middle) else (fitting, middle)
+        return self._choice(fitting)
+
+    def _least(self) -> _Size:
+        return min((self._size(self._choice(rung)) for rung in _TIGHTEST), key=lambda size: size.total)
+
+    def _warn_of(self, workspace: float) -> None:
+        least = self._least().total
+        warnings.warn(
+            f"The arenas of {self._function.name} fit in {self._budget:,} bytes, but XNNPACK's workspace takes about "
+            f"{workspace:,} more." + (f" The least budget that holds both is {least:,} bytes." * (least < math.inf)),
+            PtecWarning,
+            stacklevel=2,
+        )
+
+    def with_workspace(self, method: Method, listeners: Sequence[Listener]) -> Lowered | None:
+        """For a method whose arenas fit: a tiling if it needs one to hold its workspace too, and there is one."""
+        workspace, self._state_bytes = Heaps().of(method).workspace, sum(method.arenas[1:])
+        if sum(method.arenas) + workspace <= self._budget:
+            return None
+        if choice := self._cheapest():
+            return self._lowered(choice, listeners)
+        self._warn_of(workspace)
+        return None
+
+    def after(self, miss: OverBudgetError, listeners: Sequence[Listener]) -> Lowered:
+        """For a method whose arenas do not fit. Whole delegates may get by, since they keep tensors to themselves."""
+        self._state_bytes = miss.state_bytes
+        if choice := self._cheapest():
+            return self._lowered(choice, listeners)
+        whole = replace(self._target.profile, cut_bytes=_NEVER, delegate_weight_bytes=_NEVER, batch_bytes=_NEVER)
+        choices = [*map(self._choice, _TIGHTEST), *([] if self._on_kernels else [_Choice((), whole)])]
+        if fitting := [choice for choice in choices if self._size(choice).arenas <= self._budget]:
+            choice = min(fitting, key=lambda choice: self._size(choice).total)
+            self._warn_of(self._size(choice).workspace)
+            return self._lowered(choice, listeners)
+        least = min([_Size(miss.needed), *map(self._size, choices)], key=lambda size: size.arenas)
+        cost = f", with {least.extra_work:.0%} more arithmetic" * (least.extra_work >= _NOTABLE_WORK)
+        both = f" With XNNPACK's workspace it is {self._least().total:,}." * (
+            not self._on_kernels and not self._obstacle
+        )
+        advice = f"The least that fits is {least.arenas:,} bytes{cost}.{both}{self._obstacle}"
+        raise MemoryBudgetError(f"{miss}\n{advice}") from None

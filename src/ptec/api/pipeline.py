@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from ptec.api.budget import Fitter
+from ptec.api.budget import Fitter, Lowered
 from ptec.api.interfaces import warn_about_interfaces
 from ptec.backends.backend import Backend
 from ptec.backends.portable import LOWER
@@ -12,7 +12,7 @@ from ptec.emit import EmitOptions, emit
 from ptec.emit.arenas import OverBudgetError
 from ptec.ir import Function
 from ptec.ir.garbage import collector_paused
-from ptec.notes import MethodNotes, Tiling
+from ptec.notes import MethodNotes
 from ptec.passes import CHECK_SIZES, OPTIMIZE, Pass, runner
 from ptec.passes.contents import note_special_states
 from ptec.passes.limits import refuse_absurd_sizes
@@ -41,7 +41,9 @@ def pipeline(settings: Settings, fitters: dict[str, Fitter]) -> list[Pass]:
     """A method that has a budget adds itself to `fitters`, in case it misses."""
 
     def keep_copy(function: Function, target: Target) -> None:
-        fitters[function.name] = Fitter(function, _lowering(settings), target, settings.emit)
+        fitters[function.name] = Fitter(
+            function, _lowering(settings), target, settings.emit, not settings.backend.delegate
+        )
 
     quantizing = [Pass("quantize", partial(quantize, recipe=settings.recipe))] if settings.recipe else []
     keeping = [] if settings.emit.memory_budget is None else [Pass("keep a copy to tile", keep_copy)]
@@ -51,19 +53,21 @@ def pipeline(settings: Settings, fitters: dict[str, Fitter]) -> list[Pass]:
 def _emit_within_budgets(
     functions: dict[Function, Settings], fitters: dict[str, Fitter], listeners: Sequence[Listener]
 ) -> tuple[Executable, dict[str, MethodNotes]]:
-    lowered = {function.name: function for function in functions}
-    settings = {function.name: own for function, own in functions.items()}
-    tilings: dict[str, list[Tiling]] = {}
+    """Each fitter is used once, and then all methods are emitted again."""
+    lowered: dict[str, Lowered] = {function.name: (function, []) for function in functions}
     while True:
         try:
-            executable, notes = emit([(lowered[name], own.target, own.emit) for name, own in settings.items()])
+            executable, notes = emit([(lowered[x.name][0], own.target, own.emit) for x, own in functions.items()])
+        except OverBudgetError as miss:
+            lowered[miss.method] = fitters.pop(miss.method).after(miss, listeners)
+            continue
+        methods = [method for method in executable.methods if method.name in fitters]
+        tiled = {x.name: new for x in methods if (new := fitters.pop(x.name).with_workspace(x, listeners))}
+        if not tiled:
             break
-        except OverBudgetError as error:
-            miss = error
-        name, on_kernels = miss.method, settings[miss.method].backend.delegate is None
-        lowered[name], tilings[name] = fitters.pop(name).fit(miss, on_kernels, listeners)
-    for name, own in tilings.items():
-        notes[name].tilings = own
+        lowered |= tiled
+    for name, (_, tilings) in lowered.items():
+        notes[name].tilings = tilings
     return executable, notes
 
 

@@ -28,7 +28,7 @@ def by_images(function: Function, target: Target) -> None:
     if all(target.kernel(f"aten::{name}") for name in _KERNELS):
         schedule(function)
         tiler = Tiler(function, False, permits)
-        tile(function, target, tiler.plan(max(profile.batch_bytes, tiler.least_bytes * _SLACK)))
+        tile(function, target, tiler.plan(max(profile.batch_bytes, tiler.least_bytes * _SLACK)), on_kernels=False)
 
 
 def _pixels(layer: Node) -> int:

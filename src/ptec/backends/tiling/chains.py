@@ -13,11 +13,14 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
+from ptec import ops
 from ptec.backends.tiling import axes
 from ptec.backends.tiling.axes import ROW_BY_ROW, Reading, Rows
 from ptec.ir import Node, Value
+from ptec.ir.graph import YIELD
 from ptec.ops import Builder
-from ptec.ops.quantized import stored
+from ptec.ops.layers import to_channels_last
+from ptec.ops.quantized import DEQUANTIZE, stored
 from ptec.passes.lifetimes import Lifetimes
 from ptec.shapes import Dim, ceil_div, lower, maximum, minimum, same, upper
 
@@ -25,6 +28,16 @@ from ptec.shapes import Dim, ceil_div, lower, maximum, minimum, same, upper
 class _Source(NamedTuple):
     value: Value
     axis: int
+
+
+def _codes(x: Value) -> Value:
+    """Codes enter and leave a loop, and not their floats, so that integer kernels still find them."""
+    return x.node.inputs[0] if x.node and x.op is DEQUANTIZE else x
+
+
+def _like(b: Builder, x: Value, codes: Value) -> Value:
+    """The inverse of `_codes`, for other codes."""
+    return b.copy(x.node, codes) if x.node and x.op is DEQUANTIZE else codes
 
 
 class Chain:
@@ -123,7 +136,13 @@ class Chain:
         length = minimum(maximum(self.length - last * unit, min(lower(self.length), most - unit + 1)), most)
         return ceil_div(last, step) + 1, step, last, length
 
-    def make_loop(self, b: Builder, turns: int) -> None:
+    def _order(self, result: Value, channels_last: bool) -> tuple[int, ...]:
+        """Of the axes in which a result is gathered. The right one spares transposing all of it afterwards."""
+        goes_on = all(user.op not in (YIELD, ops.RESHAPE) for user in result.users)
+        is_image = result.rank > 2 and any(node.op in ops.IMAGE_LAYERS for node in self.members)
+        return to_channels_last(result.rank) if channels_last and goes_on and is_image else tuple(range(result.rank))
+
+    def make_loop(self, b: Builder, turns: int, channels_last: bool = False) -> None:
         """Replaces the members by a loop that has at most so many turns."""
         b.anchor, b.origin = self.lifetimes.nodes[self.end - 1].next, next(reversed(self.members)).origin
         count, step, last, length = self._strips(turns)
@@ -134,20 +153,23 @@ class Chain:
             own_length = maximum(minimum(self.length - start, step), 1) if is_ragged else length
             b.origin = next(iter(self.members)).origin
             strips = self._compute(b, start, own_length)
-            return [self._written(b, whole, x, strips[x], start) for whole, x in zip(wholes, self.results, strict=True)]
+            pairs = zip(wholes, orders.items(), strict=True)
+            return [self._written(b, whole, x, strips[x], order, start) for whole, (x, order) in pairs]
 
-        empties = [b.empty(x.shape, x.dtype) for x in self.results]
+        orders = {x: self._order(x, channels_last) for x in self.results}
+        empties = [b.empty((x.shape[axis] for axis in order), _codes(x).dtype) for x, order in orders.items()]
         wholes = b.loop(ceil_div(self.length, step) if is_ragged else count, empties, turn)
         for node in self.members:
             node.erase()
-        for x, whole in zip(self.results, wholes, strict=True):
-            x.replace_with(whole)
+        for (x, order), whole in zip(orders.items(), wholes, strict=True):
+            x.replace_with(_like(b, x, b.permute(whole, ops.inverse(order))))
 
     def _compute(self, b: Builder, start: Dim, length: Dim) -> dict[Value, Value]:
         cut: dict[_Source, Value] = {}
         for source, rows in self.sources.items():
             own_length = rows.size - int((self.length - length) / rows.stride) if self.is_static else length
-            cut[source] = b.slice(source.value, source.axis, start * self._per_unit(rows), own_length)
+            strip = b.slice(_codes(source.value), source.axis, start * self._per_unit(rows), own_length)
+            cut[source] = _like(b, source.value, strip)
         strips: dict[Value, Value] = {}
 
         def operand(x: Value, axis: int | None) -> Value:
@@ -161,9 +183,12 @@ class Chain:
             strips[node.output] = axes.on_strip(b, node, axis, operands, start * self._per_unit(self.rows[node.output]))
         return strips
 
-    def _written(self, b: Builder, whole: Value, result: Value, strip: Value, start: Dim) -> Value:
+    def _written(
+        self, b: Builder, whole: Value, result: Value, strip: Value, order: tuple[int, ...], start: Dim
+    ) -> Value:
         """The wrong rows at its end are written too, since the next strip overwrites them."""
-        axis, rows = self.results[result], self.rows[result]
+        axis, rows = order.index(self.results[result]), self.rows[result]
         skipped = minimum(start, 1) * rows.head
+        strip = b.permute(_codes(strip) if result.op is DEQUANTIZE else strip, order)
         kept = b.slice(strip, axis, skipped, strip.shape[axis] - skipped)
         return b.write_slice(whole, kept, axis, start * self._per_unit(rows) + skipped)

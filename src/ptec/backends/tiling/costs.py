@@ -9,6 +9,7 @@ from ptec.ops.quantized import stored
 from ptec.passes.schedule import IN_PLACE
 
 _OVERWRITING = (*IN_PLACE, ops.RESHAPE, ops.SOFTMAX, ops.LAYER_NORM)
+_IN_TWO_STEPS = (ops.SILU, ops.HARDSWISH)
 
 
 def _elements(x: Value) -> int:
@@ -48,10 +49,17 @@ def _scratch(node: Node, on_kernels: bool) -> int:
     return 0
 
 
+def _overwrites(node: Node, on_kernels: bool) -> bool:
+    if Trait.ELEMENTWISE not in node.op.traits:
+        return node.op in _OVERWRITING
+    if node.op in _IN_TWO_STEPS or any(x.dtype is not node.output.dtype for x in node.inputs):
+        return False
+    # A delegate's result never lies over its operand, and a residual connection comes from outside it.
+    return on_kernels or sum(x.type == node.output.type for x in node.inputs) < 2
+
+
 def peak_bytes(node: Node, before: int, after: int, on_kernels: bool) -> int:
     """The most that is live while it runs, given what is live on either side."""
-    if node.regions or node.op in _OVERWRITING:
-        return max(before, after)
-    if Trait.ELEMENTWISE in node.op.traits and all(x.dtype is node.output.dtype for x in node.inputs):
+    if node.regions or _overwrites(node, on_kernels):
         return max(before, after)
     return before + sum(map(held_bytes, node.outputs)) + _scratch(node, on_kernels)

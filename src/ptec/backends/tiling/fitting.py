@@ -142,7 +142,7 @@ class Tiler:
         return tuple(Loop(at, *loop) for at, block in enumerate(self._blocks) for loop in block.cheapest(limit))
 
 
-def tile(function: Function, target: Target, plan: Plan) -> list[Tiling]:
+def tile(function: Function, target: Target, plan: Plan, on_kernels: bool = True) -> list[Tiling]:
     """Carries out a plan for this function, or for a copy of it."""
     lifetimes, work = _lifetimes(function), max(1, sum(map(costs.work, function.body.walk())))
     chains, notes = [], []
@@ -154,6 +154,6 @@ def tile(function: Function, target: Target, plan: Plan) -> list[Tiling]:
         members = list(chain.members)
         notes.append(Tiling(members[0].origin, members[-1].origin, turns, option.extra_work(turns) / work))
     for chain, loop in zip(chains[::-1], plan[::-1], strict=True):  # Last first, since each replaces its results.
-        chain.make_loop(Builder(function, target), loop.turns)
+        chain.make_loop(Builder(function, target), loop.turns, channels_last=not on_kernels)
     remove_dead(function)
     return notes
