@@ -188,6 +188,8 @@ class _Tracer:
 
     def _access(self, inputs: Iterable[int], outputs: Iterable[int]) -> Step:
         reads, written = self._regions(inputs), self._regions(outputs)
+        for region in set(reads).intersection(written, self._resized).difference(self._filled):
+            self._resized[region].begins.append(region)  # An empty tensor that is filled piece by piece.
         updated = {*reads, *(region for region in written if region.moved)}
         return Step(reads, writes=[region for region in written if region not in updated])
 

@@ -1,6 +1,7 @@
 """Running a model in eager mode without changing it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from torch.utils import _pytree as pytree
 
 from ptec.api.model import Model
 from ptec.frontend.capture.forms import as_exported
+from ptec.frontend.capture.rewriting.running.joining import Changes
+from ptec.frontend.capture.rewriting.running.ownership import Own
+from ptec.frontend.graphs import keeps_attributes
 from ptec.frontend.importer.state.shared import SharedState
 
 State = dict[str, Any]
@@ -72,6 +76,23 @@ def _run_graph(program: ExportedProgram, state: State, inputs: list[Any]) -> lis
     return [result for spec, result in pairs if spec.kind is OutputKind.USER_OUTPUT]
 
 
+@contextmanager
+def _with_attributes(module: torch.nn.Module | None, program: ExportedProgram, kept: Changes) -> Iterator[Changes]:
+    """The module's plain attributes are as `kept` says, within. The result then says how they were left."""
+    left: Changes = {}
+    if module is None or not keeps_attributes(program):
+        yield left
+        return
+    own = Own([module])
+    try:
+        for place, value in kept.items():
+            place.put(value)
+        yield left
+        left |= own.changes()
+    finally:
+        own.restore()
+
+
 def _is_all_nan(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.numel() > 0 and bool(value.isnan().all())
 
@@ -84,6 +105,7 @@ class Eager:
         self._sharing = SharedState(model.methods)
         shared: State = {}
         self._states = {name: shared if shares_state else {} for name in model.methods}
+        self._attributes: dict[str, Changes] = {name: {} for name in model.methods}
 
     def call(self, call: Call, *, must_say_something: bool = False) -> Result:
         """Raises whatever the model does, and then leaves the state as it was."""
@@ -94,9 +116,10 @@ class Eager:
         state, inputs = dict(zip(current, cloned(current.values()), strict=True)), cloned(call.inputs)
         module = self.model._modules.get(call.method)
         run = _run_graph if module is None else partial(_run_module, module)
-        with torch.no_grad():
-            outputs = run(program, state, inputs)
+        with torch.no_grad(), _with_attributes(module, program, self._attributes[call.method]) as attributes:
+            outputs = cloned(run(program, state, inputs))
         if must_say_something and outputs and all(_is_all_nan(x) for x in outputs):
             raise ValueError("every result is NaN")
         kept.update({common(name): x for name, x in state.items() if not x.equal(current[name])})
-        return Result(cloned(outputs), inputs)
+        self._attributes[call.method] = attributes
+        return Result(outputs, inputs)

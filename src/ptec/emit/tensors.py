@@ -82,7 +82,11 @@ class TensorAssembler(ScalarAssembler):
         self.bind_sizes(node)
 
     def emit_empty(self, node: Node) -> None:
-        self.hold(node.output, self.resize(self.allocate(node.output.type), node.output.type))
+        type = node.output.type
+        slot = self.resize(self.allocate(type), type)
+        if self._touched and type.is_static:  # Or the file would seem to read what the last turn of a loop left.
+            self.call("aten::empty.out", [type.shape, None], [slot])
+        self.hold(node.output, slot)
 
     def _alias(self, source: Slot, type: TensorType, offset: int = 0) -> Slot | None:
         """The runtime checks a tensor's bound against its arena, and a bound can exceed what is ever used."""

@@ -11,9 +11,10 @@ from torch.utils import _pytree as pytree
 from ptec.errors import ShapeError, UnsupportedError
 from ptec.frontend import rules as _rules  # noqa: F401 (importing registers them)
 from ptec.frontend.capture import transforms
-from ptec.frontend.graphs import input_nodes
+from ptec.frontend.graphs import input_nodes, keeps_attributes
 from ptec.frontend.identity import Place
 from ptec.frontend.importer import higher_order as _higher_order  # noqa: F401 (likewise)
+from ptec.frontend.importer import python_loops as _python_loops  # noqa: F401 (likewise)
 from ptec.frontend.importer.aliasing import Variable
 from ptec.frontend.importer.assumptions import guard_assumptions
 from ptec.frontend.importer.calls import Importer
@@ -22,8 +23,10 @@ from ptec.frontend.importer.dims import Bounds, declare_dims
 from ptec.frontend.importer.state.shared import SharedState
 from ptec.frontend.importer.subclasses import unwrapped
 from ptec.frontend.importer.walker import Walker, inline
+from ptec.frontend.messages import listed, warn
 from ptec.frontend.symbolic import SYMBOLIC, Symbols
 from ptec.ir import Function, Input, Output, State, TensorType, Value, Yield
+from ptec.ir.garbage import collector_paused
 from ptec.ops import Weight, inverse
 from ptec.ops.refusals import Refusals
 from ptec.target import Target
@@ -167,6 +170,7 @@ class _ProgramImport:
                                        "Give each its own with .clone().")  # fmt: skip
 
 
+@collector_paused()
 def import_program(
     programs: dict[str, ExportedProgram],
     target: Target,
@@ -179,6 +183,11 @@ def import_program(
     `sources` are the programs as they were exported, if stock ExecuTorch has had them since.
     """
     sources = sources or programs
+    if len(sources) > 1 and (keeping := [name for name, program in sources.items() if keeps_attributes(program)]):
+        warn(
+            f"{listed(keeping)} keeps state in plain attributes, which each method has for itself. "
+            "If another method is to read or reset it, keep it in a buffer, with register_buffer."
+        )
     programs = {name: transforms.applied(program) for name, program in programs.items()}
     shared = SharedState(programs, sources, share_by_name)
     while True:

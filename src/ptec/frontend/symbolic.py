@@ -155,12 +155,12 @@ class Symbols:
             trial = Symbols()
             trial.known = self.known | {unknown: probe}
             if trial.knows(check) and isinstance(check, sympy.Rel):
-                least, most = _solve(trial.convert(check), probe)
+                least, most = solved(trial.convert(check), probe)
                 lo, hi = max(lo, least), min(hi, most)
         return lo, hi
 
 
-def _solve(condition: Condition, unknown: Expr) -> tuple[Any, Any]:
+def solved(condition: Condition, unknown: Expr) -> tuple[Any, Any]:
     """The range of `unknown` in which a comparison that is linear in it can hold."""
     if isinstance(condition, Expr) and condition.op in ("le", "lt", "eq") and shapes.kind_of(condition.args[0]) is int:
         least_gap = 1 if condition.op == "lt" else 0

@@ -191,7 +191,10 @@ class Inserter:
     ) -> Sequence[Value]:
         if isinstance(condition, bool):
             return then() if condition else otherwise()
-        regions = self.region((), then), self.region((), otherwise)
+        return self.joined(condition, (self.region((), then), self.region((), otherwise)))
+
+    def joined(self, condition: Expr, regions: tuple[Block, Block]) -> Sequence[Value]:
+        """The results of the region that `condition` chooses."""
         inner = {symbol for region in regions for node in region.walk() for symbol in node.binds}
         merged: list[Expr] = []
 

@@ -90,13 +90,12 @@ def test_a_buffer_that_grows_is_refused():
 
 
 @pytest.mark.parametrize("first", [None, 0, torch.zeros(3)])
-def test_state_outside_a_buffer_is_warned_about(first):
+def test_state_outside_a_buffer_is_kept(first):
     def remember(self, x):
         self.total = self.total + 1 if self.total is not None else x
         return x + self.total
 
-    with pytest.warns(PtecWarning, match="assigns total, but each call .* register_buffer"):
-        exported(Holder(remember, total=first), (torch.randn(3),))
+    check(Holder(remember, total=first), *torch.randn(3, 3))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

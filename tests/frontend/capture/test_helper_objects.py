@@ -5,8 +5,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-import ptec
-from ptec.errors import PtecWarning
+from tests.support import check
 
 
 class Cache:
@@ -26,11 +25,10 @@ class Cached(nn.Module):
 
 
 @pytest.mark.parametrize("name", ["total", "position"])
-def test_an_assignment_inside_an_object_is_reported_and_undone(name):
+def test_an_assignment_inside_an_object_is_state_and_is_undone(name):
     model = Cached(name).eval()
     before = dict(vars(model.cache))
-    with pytest.warns(PtecWarning, match="assigns cache"):
-        ptec.compile(model, (torch.ones(3),))
+    check(model, *torch.randn(3, 3))
     assert all(vars(model.cache)[key] is value for key, value in before.items())
 
 
@@ -52,6 +50,6 @@ class Clipping(nn.Module):
 
 @pytest.mark.parametrize("model", [Streaming(), Clipping()])
 def test_a_path_that_differs_only_on_state_or_on_large_values(model):
-    with pytest.warns(PtecWarning, match="goes the other way for a size of 1"):
-        ptec.export(model.eval(), (torch.ones(4, 3),), dynamic_shapes=({0: Dim("n", min=1, max=8)},))
+    calls = torch.ones(4, 3), torch.full((1, 3), 9.0), torch.full((2, 3), 9.0)
+    check(model, *calls, dims=({0: Dim("n", min=1, max=8)},))
     assert not any(buffer.any() for buffer in model.buffers())

@@ -13,7 +13,7 @@ from torch.export import Dim
 
 import ptec
 from ptec.errors import PtecWarning
-from tests.support import Loaded, Wrapped, assert_same, compiled, exported
+from tests.support import Loaded, Wrapped, assert_same, check, compiled, exported
 
 DIMS = [{0: Dim("n", max=16), 1: Dim("m", max=8)}]
 
@@ -60,17 +60,30 @@ DIFFERENT = {
     "or, strict": (lambda x: x / (len(x) - 1 or 1), 1),
     "same operators": (lambda x: x * (3 if x.shape[1] < 2 else 2), 1),
     "derived": (lambda x: x * 2 if x.shape[0] // 4 == 1 else x + 1, 7),
-    "check": (checked, 1),
     "branch": (in_a_branch, 1),
-    "input": (changes_its_input, 1),
 }
 
 
 @pytest.mark.parametrize("name", DIFFERENT)
-def test_another_result_at_a_small_size_is_warned_about(name):
+def test_another_result_at_a_small_size_is_warned_about_where_it_cannot_be_rewritten(name):
     model, size = DIFFERENT[name]
     with pytest.warns(PtecWarning, match=rf"test_small_sizes.py:\d+ goes .* size of {size} .*path, (and gives|where)"):
         exported(model, (torch.ones(12, 3),), DIMS)
+
+
+def test_a_function_that_tests_a_small_size_gets_a_branch_or_a_guard():
+    with no_warning():
+        check(changes_its_input, torch.ones(4, 3), torch.ones(1, 3), dims=DIMS)
+        method = check(checked, torch.ones(4, 3), torch.ones(2, 3), dims=DIMS)
+    with pytest.raises(RuntimeError):
+        method(torch.ones(1, 3))
+
+
+def test_a_derived_size_that_python_reads_stays_dynamic():
+    def model(x):
+        return x + int(x.shape[0])
+
+    check(model, torch.ones(8), torch.ones(12), dims=[{0: 2 * Dim("n", min=2, max=9)}])
 
 
 SAME = {
@@ -146,7 +159,7 @@ def test_trials_leave_the_model_and_the_generators_alone():
     assert state() == before
 
 
-def test_a_difference_in_state_alone_is_warned_about():
+def test_a_difference_in_state_alone_is_found():
     class Counter(nn.Module):
         def __init__(self):
             super().__init__()
@@ -156,8 +169,10 @@ def test_a_difference_in_state_alone_is_warned_about():
             self.steps.add_(1 if x.shape[0] == 1 else 0)
             return x + 1
 
-    with pytest.warns(PtecWarning, match="and gives another result"):
-        exported(Counter(), (torch.ones(4),), [{0: Dim("n", max=8)}])
+    program = exported(Counter(), (torch.ones(4),), [{0: Dim("n", max=8)}])
+    module = program.module(check_guards=False)
+    module(torch.ones(1))
+    assert module.steps == 1
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])

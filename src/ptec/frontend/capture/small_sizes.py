@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from itertools import product
+from types import CodeType
 from typing import Any, NamedTuple
 
 import sympy
@@ -43,6 +44,7 @@ class Finding(NamedTuple):
     message: str
     sizes: list[tuple[str, int, int]]
     is_allowed: bool
+    codes: list[CodeType]  # Of the functions that make the tests.
 
 
 class _Sizes:
@@ -159,7 +161,8 @@ class SmallSizes:
             if reported.issuperset(tests) or not (verdict := _fault(trials, point, sizes.example, own)):
                 continue
             changes = sizes.changes(point)
-            found.append(Finding(_message(tests, changes, verdict), changes, sizes.is_declared(point)))
+            codes = [test.code for test in tests if test.code]
+            found.append(Finding(_message(tests, changes, verdict), changes, sizes.is_declared(point), codes))
             if sizes.is_declared(point):
                 reported.update(tests)
         return found

@@ -2,8 +2,9 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
+from itertools import pairwise
 from typing import Any
 
 import sympy
@@ -14,12 +15,15 @@ from torch.export._tree_utils import reorder_kwargs
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from ptec.frontend.capture.patches.assignments import plain_attributes
 from ptec.frontend.capture.patches.size_tests import Point
-from ptec.frontend.capture.undoing import undoing
+from ptec.frontend.capture.undoing import keeping_buffers, undoing
 from ptec.frontend.checks import sort_checks
-from ptec.frontend.graphs import input_nodes, mutates
+from ptec.frontend.graphs import all_nodes, input_nodes, mutates
 from ptec.frontend.origins import is_users
 from ptec.frontend.squeezes import is_squeeze, named_sizes
+
+_RANDOM = torch.Tag.nondeterministic_seeded
 
 
 class Verdict(Enum):
@@ -120,6 +124,40 @@ class Trials:
         """If not, as for a model without data or one that asks whether it is being exported, no verdict counts."""
         return self.verdict(example, thorough=False) is Verdict.SAME
 
+    def on_the_example(self) -> Verdict:
+        """INVALID also for a model that draws random numbers, since its graph may draw them in another order."""
+        if not all(x.is_cpu for x in self._examples if isinstance(x, torch.Tensor)):
+            return Verdict.INVALID
+        is_random = any(_RANDOM in getattr(node.target, "tags", ()) for node in all_nodes(self._program.graph_module))
+        return Verdict.INVALID if is_random else self._try(self._examples, self._buffers)
+
+    def may_remember(self) -> bool:
+        """Whether a call shows a trace of earlier ones in plain attributes, or leaves other numbers there than they."""
+        generator = torch.Generator().manual_seed(0)
+        calls = [
+            [fill(x, generator) if isinstance(x, torch.Tensor) else x for x in self._examples] for fill in _FILLINGS
+        ]
+        for earlier, call in pairwise([self._examples, *calls, self._examples]):
+            with suppress(Exception):  # The model's own code runs here, and may reject made-up data.
+                fresh = self._after([], call)
+                try:
+                    later = self._after([earlier], call)
+                except Exception:
+                    return True
+                if len(fresh) != len(later) or not all(map(_agree, fresh, later)):
+                    return True
+        return False
+
+    def _after(self, earlier: list[list[Any]], call: list[Any]) -> list[Any]:
+        """The outputs of `call`, and the numbers that it leaves in attributes. Buffers are as on a first call."""
+        with undoing(self._model):
+            for inputs in (*earlier, call):
+                args, kwargs = pytree.tree_unflatten(_copied(inputs), self._tree)
+                with keeping_buffers(self._model), torch.random.fork_rng(devices=[]):
+                    outputs = _copied(self._model(*args, **kwargs))
+            held = [leaf for leaves in plain_attributes(self._model).values() for leaf in leaves]
+            return [*outputs, len(held), *(leaf for leaf in held if isinstance(leaf, int | float))]
+
     def _inputs(self, point: Point, filling: Callable[[torch.Tensor, torch.Generator], torch.Tensor]) -> list[Any]:
         generator = torch.Generator().manual_seed(0)
         values = {symbol: sympy.Integer(value) for symbol, value in point.items()}
@@ -141,6 +179,8 @@ class Trials:
                 return Verdict.INVALID
         try:
             got = self._graph(_copied(inputs), buffers)
+        except TimeoutError:
+            return Verdict.INVALID
         except Exception:
             return Verdict.INVALID if wanted is None else Verdict.DIFFERENT
         if wanted is None:

@@ -2,6 +2,7 @@
 
 import operator
 import random
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -64,7 +65,7 @@ def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
 def _contents(holder: Any) -> list[Any]:
     if isinstance(holder, dict):
         return list(holder.values())
-    if isinstance(holder, list | tuple | set):
+    if isinstance(holder, list | tuple | set | deque):
         return list(holder)
     is_code = callable(holder) and not isinstance(holder, torch.nn.Module)
     is_opaque = is_code or isinstance(holder, torch.Tensor | type(torch))
@@ -84,6 +85,9 @@ def _reachable(model: torch.nn.Module) -> list[Any]:
 def _refill(holder: Any, contents: Any) -> None:
     if isinstance(holder, list):
         holder[:] = contents
+    elif isinstance(holder, deque):
+        holder.clear()
+        holder.extend(contents)
     elif len(holder) != len(contents) or any(map(operator.is_not, _contents(holder), _contents(contents))):
         holder.clear()
         holder.update(contents)
@@ -101,7 +105,7 @@ def _restorer(held: Any) -> Callable[[], Any] | None:
     if type(held) in (torch.Tensor, torch.nn.Parameter):
         is_plain = held.layout is torch.strided and held.is_cpu and not held.is_inference() and not held.is_quantized
         return partial(_reset, held, held.detach(), held._version) if is_plain else None
-    for kind in (dict, list, set):
+    for kind in (dict, list, set, deque):
         if isinstance(held, kind):
             return partial(_refill, held, kind(held))
     return None
@@ -111,7 +115,9 @@ def _restorer(held: Any) -> Callable[[], Any] | None:
 def keeping_attributes(model: torch.nn.Module) -> Iterator[None]:
     """Export restores the attributes of modules, but not those of other objects that they hold."""
     own = {id(vars(module)) for module in model.modules()}
-    holders = [held for held in _reachable(model) if isinstance(held, dict | list | set) and id(held) not in own]
+    holders = [
+        held for held in _reachable(model) if isinstance(held, dict | list | set | deque) and id(held) not in own
+    ]
     with ExitStack() as stack:
         for restore in filter(None, map(_restorer, holders)):
             stack.callback(restore)
@@ -119,12 +125,31 @@ def keeping_attributes(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def undoing(model: torch.nn.Module) -> Iterator[None]:
-    """Every run within starts from the same state, and with the same random numbers."""
+def keeping_buffers(model: torch.nn.Module) -> Iterator[None]:
+    tables = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+    copies = [(buffer, buffer._version, buffer.clone()) for buffer in model.buffers()]
+    yield
+    for table, before in tables:
+        table.update(before)
+    for buffer, version, copy in copies:
+        if buffer._version != version:
+            buffer.copy_(copy)
+
+
+@contextmanager
+def keeping_generators() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_rng_state, torch.get_rng_state())
+        yield
+
+
+@contextmanager
+def undoing(model: torch.nn.Module) -> Iterator[None]:
+    """Every run within starts from the same state, and with the same random numbers."""
+    with ExitStack() as stack:
+        stack.enter_context(keeping_generators())
         for restore in filter(None, map(_restorer, _reachable(model))):
             stack.callback(restore)
         journal = _Journal()

@@ -6,7 +6,7 @@ from ptec.dtypes import DType
 from ptec.frontend.importer.routes import Route, View
 from ptec.ir import Value
 from ptec.ops import Builder
-from ptec.shapes import Expr
+from ptec.shapes import Expr, Scalar
 
 
 class Variable:
@@ -44,6 +44,10 @@ class Variable:
             self.version, self._writer = self.version + 1, b
         self._value, self.version = value, self.root.version
 
+    def rewind(self, value: Value) -> None:
+        """For a root, as a region that wrote it ends. Its views are then out of date."""
+        self._value, self.version = value, self.version + 1
+
     def _pulled(self, b: Builder) -> Value:
         base, route = self._routed(b)
         return route.picked(b, base.read())
@@ -78,3 +82,11 @@ class ViewOrCopy(Variable):
 
     def _push(self, b: Builder, value: Value) -> None:
         self._as_view.write(b, b.where(b.scalar(self._shares, DType.bool), value, self._as_view.read()))
+
+
+class Boxed(Variable):
+    """A number that has crossed the edge of a branch or loop as a tensor. Reading it gives `number` back."""
+
+    def __init__(self, value: Value, number: Scalar) -> None:
+        super().__init__(value)
+        self.number = number

@@ -1,30 +1,21 @@
 """Operators that hold graphs: branches, loops, and the wrappers of `no_grad` and `autocast`."""
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from ptec import shapes
 from ptec.dtypes import DType
 from ptec.errors import UnsupportedError
-from ptec.frontend.checks import sort_checks
 from ptec.frontend.graphs import mutates
 from ptec.frontend.importer.aliasing import Variable
-from ptec.frontend.importer.tracing import leaves
+from ptec.frontend.importer.bodies import inlined, trial, values_of
 from ptec.frontend.importer.walker import Walker, higher_order
-from ptec.frontend.symbolic import Symbols
-from ptec.ir import Block, Value
+from ptec.ir import Value
 from ptec.ops import Builder
 
 _SCALAR_TYPES = {bool: DType.bool, int: DType.int64, float: DType.float64}
-
-
-def _values(operands: Sequence[Any]) -> list[Any]:
-    return [x.read() if isinstance(x, Variable) else x for x in operands]
 
 
 def _boxed(b: Builder, x: Any) -> Value:
@@ -40,61 +31,24 @@ def _variables(values: Sequence[Any]) -> list[Any]:
     return [Variable(x) if isinstance(x, Value) else x for x in values]
 
 
-def _narrowed(walker: Walker, graph: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
-    """An integer without a bound outside may have one within, from the body's own checks."""
-    within = Symbols()
-    within.known, within.checks = walker.symbols.known, sort_checks(graph.graph)[0]
-
-    def narrow(node: fx.Node, operand: Any) -> Any:
-        fake = node.meta.get("val")
-        if not isinstance(fake, torch.SymInt) or not fake.node.expr.is_Symbol or not isinstance(operand, shapes.Expr):
-            return operand
-        if math.isfinite(operand.hi - operand.lo):
-            return operand
-        narrowed = walker.b.assume(operand, *within.checked_range(fake.node.expr))
-        for stale in [expr for expr in within.known if fake.node.expr in expr.free_symbols]:
-            del within.known[stale]
-        within.known[fake.node.expr] = narrowed
-        return narrowed
-
-    return list(map(narrow, graph.graph.find_nodes(op="placeholder"), operands))
-
-
-def _inline(walker: Walker, graph: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
-    # What a region binds means nothing outside it.
-    known, walker.symbols.known = walker.symbols.known, dict(walker.symbols.known)
-    results = _values(leaves(walker.run(graph, _narrowed(walker, graph, operands))))
-    walker.symbols.known = known
-    return results
-
-
 def _changed(operands: Sequence[Any]) -> set[int]:
     return {at for at, operand in enumerate(operands) if isinstance(operand, Variable) and operand.version}
 
 
 def _run(walker: Walker, graph: fx.GraphModule, values: Sequence[Any]) -> list[Any]:
     operands = _variables(values)
-    results = _inline(walker, graph, operands)
+    results = inlined(walker, graph, operands)
     if _changed(operands):
         raise UnsupportedError("its body changes a tensor from outside; return the new value instead")
     return results
-
-
-@contextmanager
-def _trial(b: Builder) -> Iterator[Block]:
-    """A block for finding out what a graph does. Nothing built in it is kept."""
-    with b.inside(block := Block()):
-        yield block
-    for node in block:
-        node.erase()
 
 
 def _written_by(walker: Walker, graph: fx.GraphModule, values: Sequence[Any]) -> set[int]:
     """Which of its operands the graph changes."""
     operands = _variables(values)
     if mutates(graph):
-        with _trial(walker.b):
-            _inline(walker, graph, operands)
+        with trial(walker.b):
+            inlined(walker, graph, operands)
     return _changed(operands)
 
 
@@ -104,7 +58,7 @@ def _carry(b: Builder, results: Sequence[Any], carried: Sequence[Value]) -> list
 
 @higher_order("cond")
 def _cond(walker: Walker, predicate: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operands: Any) -> Any:
-    b, values = walker.b, _values(operands)
+    b, values = walker.b, values_of(operands)
     given: list[Any] = []
     condition: Any = b.item(b.cast(predicate.read(), DType.bool)) if isinstance(predicate, Variable) else predicate
 
@@ -112,7 +66,7 @@ def _cond(walker: Walker, predicate: Any, then: fx.GraphModule, otherwise: fx.Gr
 
     def side(graph: fx.GraphModule) -> list[Value]:
         own = _variables(values)
-        given[:] = _inline(walker, graph, own)
+        given[:] = inlined(walker, graph, own)
         return [own[at].read() for at in written] + [_boxed(b, x) for x in given if x is not None]
 
     merged = b.branch(condition, lambda: side(then), lambda: side(otherwise))
@@ -124,7 +78,7 @@ def _cond(walker: Walker, predicate: Any, then: fx.GraphModule, otherwise: fx.Gr
 
 @higher_order("while_loop")
 def _while_loop(walker: Walker, test: fx.GraphModule, body: fx.GraphModule, carried: Any, others: Any) -> Any:
-    b, first, others = walker.b, _values(carried), _values(others)
+    b, first, others = walker.b, values_of(carried), values_of(others)
 
     def run(graph: fx.GraphModule, values: Sequence[Value]) -> list[Any]:
         return _run(walker, graph, _unboxed(b, values, first) + others)
@@ -140,7 +94,7 @@ def _while_loop(walker: Walker, test: fx.GraphModule, body: fx.GraphModule, carr
 @higher_order("scan")
 def _scan(walker: Walker, body: fx.GraphModule, carried: Any, sequences: Any, others: Any) -> Any:
     b = walker.b
-    first, sequences, others = _values(carried), _values(sequences), _values(others)
+    first, sequences, others = values_of(carried), values_of(sequences), values_of(others)
     count = sequences[0].shape[0]
 
     def step(rows: Sequence[Value], state: Sequence[Value]) -> tuple[list[Value], list[Value]]:
@@ -148,9 +102,9 @@ def _scan(walker: Walker, body: fx.GraphModule, carried: Any, sequences: Any, ot
         return _carry(b, results[: len(state)], state), results[len(state) :]
 
     # The stacks must exist before the loop, so the body is imported once for its types alone.
-    with _trial(b) as trial:
+    with trial(b) as tried:
         row_types = [row.type for row in step([b.empty(x.shape[1:], x.dtype) for x in sequences], first)[1]]
-        bound = {symbol for node in trial.walk() for symbol in node.binds}
+        bound = {symbol for node in tried.walk() for symbol in node.binds}
     if shapes.symbols_in(t.shape for t in row_types) & bound:
         raise UnsupportedError("its steps give rows whose sizes depend on data")
 

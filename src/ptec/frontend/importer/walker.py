@@ -20,13 +20,14 @@ from ptec import ops, shapes
 from ptec.errors import PtecWarning, UnsupportedError
 from ptec.frontend.capture.patches.bodies import warn_if_one_sided
 from ptec.frontend.checks import ASSERT, is_in_doubt, sort_checks
-from ptec.frontend.graphs import mutates
-from ptec.frontend.importer.aliasing import Variable, ViewOrCopy
+from ptec.frontend.graphs import mutates, python_notes
+from ptec.frontend.importer.aliasing import Boxed, Variable, ViewOrCopy
 from ptec.frontend.importer.calls import Importer, complete
 from ptec.frontend.importer.complex_views import ComplexView, changes_elements
 from ptec.frontend.importer.custom import has_out_variant
 from ptec.frontend.importer.custom_bodies import as_declared, blaming_body, body_of, trace_body
 from ptec.frontend.importer.lengths import Lengths
+from ptec.frontend.importer.progress import Side
 from ptec.frontend.importer.registry import rules_for
 from ptec.frontend.importer.routes import View
 from ptec.frontend.importer.scalars import call_scalar
@@ -46,6 +47,7 @@ from ptec.shapes import Expr
 _TRACKING = (torch.ops.aten._native_batch_norm_legit.default, torch.ops.aten._batch_norm_with_update.default)
 # Each write goes through all of a chain of `ViewOrCopy`, so a chain is followed only so far.
 _LONGEST_CHAIN = 16
+_ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 _DEEPEST_EXPRESSION = 48
 
 
@@ -137,6 +139,8 @@ class Walker:
         self._lengths = Lengths(symbols)
         self._root, self._mutates = root, mutates(root)
         self._named: dict[tuple[Node, Expr], Expr] = {}  # By the end of the block in which the symbol is bound.
+        self.definitions: dict[Expr, tuple[Side, ...]] = {}  # Of the symbols that branches written in Python bind.
+        self.is_trying = False  # Whether a loop's body is being imported only to learn its bounds.
 
     def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
         """Operands and results hold Variables for tensors."""
@@ -209,11 +213,15 @@ class Walker:
         if target is operator.getitem:
             return args[0][args[1]]
         if target is ASSERT:
-            return self.b.guard(args[0], f"the model checks that {args[0]}")
+            return self.b.guard(args[0], (python_notes(node) and args[1]) or f"the model checks that {args[0]}")
+        if target in _ITEMS and isinstance(args[0], Boxed) and not args[0].version:
+            return self._settle_scalar(node.meta["val"], args[0].number)
         if isinstance(target, OpOverload):
             wrapper = next((leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Wrapper)), None)
             return wrapper.lower(target, args) if wrapper else self._operator(node, target, args, kwargs, env)
         name = getattr(target, "__name__", "")
+        if isinstance(target, HigherOrderOperator) and (notes := python_notes(node)):
+            return self._settle(node, _HIGHER_ORDER[f"python_{name}"](self, notes, *args), known=-1)
         if isinstance(target, HigherOrderOperator) and name in _HIGHER_ORDER:
             if name == "cond" and isinstance(args[0], bool):
                 warn_if_one_sided(self._root, node, self.b.origin)
@@ -336,7 +344,8 @@ class Walker:
             fake = next(fakes)
             if not isinstance(result, Variable):
                 return self._settle_scalar(fake, result)
-            value = result.read()
+            if not (value := result.read()).rank:
+                return result
             shape = [self._settle_scalar(size, dim) for size, dim in zip(fake.shape, value.shape, strict=True)]
             return Variable(self.b.respell(value, shape))
 

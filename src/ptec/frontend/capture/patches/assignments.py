@@ -22,7 +22,6 @@ from torch.utils import _pytree as pytree
 from ptec.errors import ExportError
 from ptec.frontend.capture.patches.ties import Buffers
 from ptec.frontend.graphs import input_nodes
-from ptec.frontend.messages import listed, warn
 from ptec.frontend.origins import is_users
 
 _DEEPEST = 3
@@ -103,7 +102,7 @@ class Assignments:
         self._attributes: dict[str, list[Any]] = {}
         self._unsaved: dict[str, set[str]] = {}
         self._misfits: list[str] = []
-        self._forgotten: list[str] = []
+        self.forgotten: list[str] = []
         self._tied = Buffers(model, self._forgettable())
 
     def _forgettable(self) -> dict[str, list[Any]]:
@@ -119,7 +118,7 @@ class Assignments:
         now, updates = self._forgettable(), []
         for name, old in self._attributes.items():
             if len(new := now.get(name, [])) != len(old) or not all(map(_is_same, old, new)):
-                self._forgotten.append(name)
+                self.forgotten.append(name)
         slots = self._buffers.items()
         self._tied.note_assignments(
             {p + name for (p, name), old in slots if self._modules[p]._buffers.get(name) is not old}
@@ -153,16 +152,15 @@ class Assignments:
         with self._tied.untied(), _refusing_dropped_buffers() if strict else self._following():
             yield
 
-    def report(self, program: ExportedProgram) -> None:
+    @property
+    def unkept(self) -> list[str]:
+        return [*self._misfits, *self.forgotten]
+
+    def settle(self, program: ExportedProgram) -> None:
         """A buffer that is replaced unread is most likely a cache, which a file does well enough without."""
         self._tied.settle(program)
         for name in (spec.target for spec, node in input_nodes(program) if node.users and spec.target in self._misfits):
             raise ExportError(
                 f"The model replaces the buffer {name} by a tensor of another shape or type, which a file cannot do. "
                 "Give the buffer its largest size and write into it, or make it an input and an output."
-            )
-        if names := [*self._misfits, *self._forgotten]:
-            warn(
-                f"The model assigns {listed(names)}, but each call of the file starts from the present value. "
-                "If that is state, keep it in a buffer of a fixed shape, with register_buffer."
             )

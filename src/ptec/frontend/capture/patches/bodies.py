@@ -25,12 +25,11 @@ from torch.fx.graph_module import _WrappedCall
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from ptec import shapes
-from ptec.errors import PtecWarning, UnsupportedError
-from ptec.frontend.capture.patches.facts import Scope
+from ptec.errors import PtecWarning
+from ptec.frontend.capture.patches.facts import Scope, is_habit
 from ptec.frontend.checks import ASSERT
 from ptec.frontend.graphs import all_nodes
-from ptec.frontend.symbolic import Symbols, holds_from_two, range_of
+from ptec.frontend.symbolic import range_of
 from ptec.notes import Origin
 
 _OPTIONAL = ("cond", "while_loop", "scan", "map_impl")
@@ -41,18 +40,6 @@ _EXAMPLE = "example_value"
 
 def _has_optional_bodies(op: Any) -> bool:
     return getattr(op, "__name__", "") in _OPTIONAL
-
-
-def _is_habit(fact: sympy.Basic, env: Any) -> bool:
-    """Whether it comes only of tracing as if no size of an input were 0 or 1."""
-    if not fact.free_symbols <= env.backed_var_to_val.keys():
-        return False
-    symbols = Symbols()
-    symbols.known = {s: shapes.symbol(s.name, *range_of(env.var_to_range[s])) for s in fact.free_symbols}
-    try:
-        return holds_from_two(symbols.convert(fact))
-    except UnsupportedError:
-        return False
 
 
 def _settles_automatic_size(fact: sympy.Basic, env: Any) -> bool:
@@ -134,7 +121,7 @@ class _Bodies:
             self._passing.append(env)
         with self._scoped(env) as facts:
             traced = self._speculate(tx, *args, **kwargs)
-        for fact in (fact for fact in reversed(facts) if not _is_habit(fact, env)):
+        for fact in (fact for fact in reversed(facts) if not is_habit(fact, env)):
             is_general = self._is_strict and _settles_automatic_size(fact, env)
             if is_general or not _check_within(traced[1], fact):
                 env.guard_or_defer_runtime_assert(fact, _GENERAL)

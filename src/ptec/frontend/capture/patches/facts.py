@@ -4,6 +4,22 @@ from typing import Any
 
 import sympy
 
+from ptec import shapes
+from ptec.errors import UnsupportedError
+from ptec.frontend.symbolic import Symbols, holds_from_two, range_of
+
+
+def is_habit(fact: sympy.Basic, env: Any) -> bool:
+    """Whether it comes only of tracing as if no size of an input were 0 or 1."""
+    if not fact.free_symbols <= env.backed_var_to_val.keys():
+        return False
+    symbols = Symbols()
+    symbols.known = {s: shapes.symbol(s.name, *range_of(env.var_to_range[s])) for s in fact.free_symbols}
+    try:
+        return holds_from_two(symbols.convert(fact))
+    except UnsupportedError:
+        return False
+
 
 def _forget_answers(env: Any) -> None:
     """A remembered answer would outlive the fact that it rests on, or keep that from being recorded again."""
@@ -36,12 +52,16 @@ class Scope:
     def _is_outer(self, expr: sympy.Basic) -> bool:
         return all(s in self._older or self.env.var_to_sources.get(s) for s in expr.free_symbols)
 
+    def take_records(self) -> list[sympy.Basic]:
+        """The new facts about sizes from outside. The environment still relies on them, but will not check them."""
+        facts = self._take_new(self.env.guards, self._guard_count)
+        for symbol, checks in self.env.deferred_runtime_asserts.items():
+            facts += self._take_new(checks, self._check_counts.get(symbol, 0))
+        return facts
+
     def close(self) -> list[sympy.Basic]:
         """The facts about sizes from outside, which the environment now no longer knows."""
-        env = self.env
-        facts = self._take_new(env.guards, self._guard_count)
-        for symbol, checks in env.deferred_runtime_asserts.items():
-            facts += self._take_new(checks, self._check_counts.get(symbol, 0))
+        env, facts = self.env, self.take_records()
         env.var_to_range.update({symbol: range for symbol, range in self._ranges.items() if self._is_outer(symbol)})
         for table, before in ((env.replacements, self._replacements), (env.axioms, self._axioms)):
             for key in list(filter(self._is_outer, table)):

@@ -58,15 +58,15 @@ def _kind(code: CodeType) -> _Caller:
     return _caller(code.co_filename, code.co_name)
 
 
-def _model_line(frame: FrameType) -> tuple[str, int | None] | None:
+def _model_line(frame: FrameType) -> tuple[str, int | None, CodeType | None] | None:
     """None for PyTorch's own questions. Its operators and layers give the same on either path."""
     while _kind(frame.f_code) is _Caller.RELAY and frame.f_back:
         frame = frame.f_back
     if _kind(frame.f_code) is _Caller.MODEL:
-        return frame.f_code.co_filename, frame.f_lineno
+        return frame.f_code.co_filename, frame.f_lineno, frame.f_code
     if _kind(frame.f_code) is _Caller.DYNAMO:
         traced = [f for f in TracingContext.extract_stack() if _caller(f.filename, f.name) is _Caller.MODEL]
-        return (traced[-1].filename, traced[-1].lineno) if traced else None
+        return (traced[-1].filename, traced[-1].lineno, None) if traced else None
     return None
 
 
@@ -80,6 +80,7 @@ class SizeTest(NamedTuple):
     env: Any
     file: str
     number: int | None
+    code: CodeType | None = None
 
     @property
     def line(self) -> str:

@@ -1,0 +1,204 @@
+"""The ways to capture a model, from the plainest, so that a model which export follows by itself is left to it."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from ptec.errors import ExportError, PtecError
+from ptec.frontend.capture.explaining import explained
+from ptec.frontend.capture.patches import patched
+from ptec.frontend.capture.patches.assignments import Assignments, plain_attributes
+from ptec.frontend.capture.patches.bodies import local_assumptions, note_local_assumptions
+from ptec.frontend.capture.patches.tracing import quiet, watching_sizes
+from ptec.frontend.capture.rewriting.attempts import Rewriting
+from ptec.frontend.capture.rewriting.state import PREFIX
+from ptec.frontend.capture.rewriting.stops import Refusal
+from ptec.frontend.capture.rewriting.swallowed import noting_caught_tests
+from ptec.frontend.capture.small_sizes import Finding, SmallSizes, report
+from ptec.frontend.capture.trials import Trials, Verdict
+from ptec.frontend.capture.undoing import keeping_attributes
+from ptec.frontend.checks import label_floors
+from ptec.frontend.graphs import KEEPS_ATTRIBUTES, can_affect_results, fixed_axes
+from ptec.frontend.messages import listed, warn
+
+
+@contextmanager
+def _unchanged(model: torch.nn.Module) -> Iterator[None]:
+    """Tracing runs in-place operators on tensors that are plain attributes, for real."""
+    tensors = [x for leaves in plain_attributes(model).values() for x in leaves if type(x) is torch.Tensor]
+    saved = [(x, x._version, x.clone()) for x in tensors if not x.is_meta and not x.is_inference()]
+    try:
+        yield
+    finally:
+        for tensor, version, copy in saved:
+            if tensor._version != version:
+                tensor.detach().copy_(copy)
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    with quiet(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+@dataclass
+class _Capture:
+    program: ExportedProgram
+    assignments: Assignments
+    findings: list[Finding]
+    is_rewritten: bool
+    carries_attributes: bool
+    forgets: bool
+    warnings: list[str] = field(default_factory=list)
+
+
+class Capturing:
+    def __init__(self, model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> None:
+        self._model, self._args, self._kwargs, self._dynamic_shapes = model, args, kwargs, dynamic_shapes
+        self._sizes, self._assignments = SmallSizes(), Assignments(model)
+        self._caught: list[str] = []
+        self._is_strict = False
+        self._rewriting = Rewriting(model, lambda: self._export(strict=False))
+
+    def _export(self, strict: bool) -> ExportedProgram:
+        model = self._model
+        self._assignments = Assignments(model)
+        with (
+            _unchanged(model),
+            keeping_attributes(model),
+            self._sizes.watching(),
+            local_assumptions(strict),
+            self._assignments.following(strict),
+        ):
+            return torch.export.export(
+                model, self._args, self._kwargs, dynamic_shapes=self._dynamic_shapes, strict=strict
+            )
+
+    def _trials(self, program: ExportedProgram) -> Trials:
+        return Trials(self._model, program, self._args, self._kwargs)
+
+    def _examined(self, program: ExportedProgram, *, is_rewritten: bool, carries_attributes: bool = False) -> _Capture:
+        self._assignments.settle(program)
+        note_local_assumptions(program.graph_module)
+        label_floors(program.graph_module)
+        with _silence():
+            if is_rewritten and self._trials(program).on_the_example() is Verdict.DIFFERENT:
+                raise ExportError(
+                    "The model's Python control flow was captured, but the result differs from eager's on the example. "
+                    "The model may test the type of a number that depends on data, keep state in a global, or ask "
+                    "whether it is being exported. Write that part with torch.cond or torch.where."
+                )
+            findings = self._sizes.findings(self._model, program, self._args, self._kwargs)
+        forgets = bool(self._assignments.forgotten) or (is_rewritten and self._rewriting.has_forgotten)
+        said = self._rewriting.warnings if is_rewritten else []
+        return _Capture(program, self._assignments, findings, is_rewritten, carries_attributes, forgets, said)
+
+    def _rewritten(self, *, carries_attributes: bool = False) -> _Capture:
+        size_lines: dict[str, str] = {}
+        try:
+            with patched(), watching_sizes(size_lines):
+                program = self._rewriting.program(carries_attributes=carries_attributes)
+        except Refusal as refusal:
+            raise ExportError(str(refusal)) from None
+        except Exception as error:  # The model's own code runs here, and may raise anything.
+            raise explained(error, size_lines) from error
+        return self._examined(program, is_rewritten=True, carries_attributes=carries_attributes)
+
+    def _in_either_mode(self) -> ExportedProgram:
+        """Strict mode follows more code that depends on data or sizes, as `len(x)` does, but rejects more Python."""
+        size_lines: dict[str, str] = {}
+        with patched():
+            try:
+                with watching_sizes(size_lines), noting_caught_tests(self._caught):
+                    return self._export(strict=False)
+            except Exception as error:
+                self._caught.clear()
+                with suppress(Exception):
+                    program, self._is_strict = self._export(strict=True), True
+                    return program
+                raise explained(error, size_lines) from error
+
+    def _first(self) -> _Capture:
+        try:
+            program = self._in_either_mode()
+        except PtecError as error:
+            plain = error
+        else:
+            capture = self._examined(program, is_rewritten=False)
+            return self._mended(capture, doubt) if (doubt := self._doubt(program)) else capture
+        try:
+            return self._rewritten()
+        except PtecError as error:
+            is_telling = self._rewriting.has_rewritten or error.__cause__ is None
+            telling = error if is_telling else plain
+        raise telling
+
+    def _doubt(self, program: ExportedProgram) -> str | None:
+        """Why what export has captured by itself may be wrong."""
+        if self._caught:
+            return (
+                f"Export cannot decide the test at {self._caught[0]}, and the model catches the error that says so. "
+                "The file always goes on as if that line had failed."
+            )
+        if fixed := next(fixed_axes(program), None):
+            return f"The model fixes {fixed}, which was declared dynamic, so the file takes no other size."
+        with _silence():
+            differs = self._is_strict and self._trials(program).on_the_example() is Verdict.DIFFERENT
+        return "What export captures in strict mode differs from eager on the example." if differs else None
+
+    def _mended(self, capture: _Capture, doubt: str) -> _Capture:
+        try:
+            return self._rewritten()
+        except PtecError as error:
+            capture.warnings.append(f"{doubt} {error}")
+            return capture
+
+    def _with_state(self, capture: _Capture) -> _Capture:
+        """A cache, or a result that is kept for debugging, is no state: the file does well without it."""
+        with _silence():
+            if not capture.is_rewritten and not self._trials(capture.program).may_remember():
+                return capture
+        try:
+            stateful = self._rewritten(carries_attributes=True)
+        except PtecError as error:
+            capture.warnings.append(f"The model's attributes cannot be kept from call to call. {error}")
+            return capture
+        if not can_affect_results(stateful.program, PREFIX):
+            return capture
+        stateful.program.graph_module.meta.setdefault("custom", {})[KEEPS_ATTRIBUTES] = True
+        return stateful
+
+    def _right_at_small_sizes(self, capture: _Capture) -> _Capture:
+        """A Python test that goes the other way for a size of 0 or 1 becomes a branch, where that mends the result."""
+
+        def faults(found: _Capture) -> list[Finding]:
+            return [finding for finding in found.findings if finding.is_allowed]
+
+        latest = capture
+        with suppress(PtecError):
+            while self._rewriting.add(code for finding in faults(latest) for code in finding.codes):
+                latest = self._rewritten(carries_attributes=capture.carries_attributes)
+                latest = self._with_state(latest) if latest.forgets else latest
+        return capture if faults(latest) else latest
+
+    def program(self) -> ExportedProgram:
+        capture = self._first()
+        if capture.forgets:
+            capture = self._with_state(capture)
+        capture = self._right_at_small_sizes(capture)
+        if capture.forgets or capture.assignments.unkept:
+            warn(
+                f"The model assigns {listed(capture.assignments.unkept) or 'attributes'}, but each call of the file "
+                "starts from the present value. If that is state, keep it in a buffer of a fixed shape, with "
+                "register_buffer."
+            )
+        for message in capture.warnings:
+            warn(message)
+        report(capture.program, capture.findings)
+        return capture.program

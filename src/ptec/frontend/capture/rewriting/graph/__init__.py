@@ -1,0 +1,1 @@
+"""The traced graph, as blocks that become the bodies of branches and loops."""

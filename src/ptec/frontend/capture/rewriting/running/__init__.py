@@ -1,0 +1,1 @@
+"""Running statements on every path, and joining the values that the paths leave."""

@@ -1,0 +1,194 @@
+"""Catching each place where Python asks for a symbolic value as a plain one."""
+
+import builtins
+import io
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch._subclasses import fake_tensor
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+
+from ptec.frontend.capture.rewriting.python.source import frames_from, is_authors, is_models
+from ptec.frontend.capture.rewriting.running.executing import truth
+from ptec.frontend.capture.rewriting.running.forms import Choice
+from ptec.frontend.capture.rewriting.running.heap import Place
+from ptec.frontend.capture.rewriting.running.lists import refuse_varying_length
+from ptec.frontend.capture.rewriting.running.paths import choose_in
+from ptec.frontend.capture.rewriting.running.sequences import is_varying, picked
+from ptec.frontend.capture.rewriting.running.small import compared
+from ptec.frontend.capture.rewriting.running.trace import ACTIVE, Trace
+
+_RELAYS = ("__bool__", "_tensor_min_max", "<lambda>", "method", "__contains__")
+_MOST_PICKED = 64
+Hook = Callable[..., Any]
+
+
+def _asker(frame: FrameType) -> FrameType | None:
+    """The model's frame, unless it is PyTorch that asks, to trace one of its operators."""
+    for found in frames_from(frame):
+        if is_models(found.f_code.co_filename):
+            return found
+        if found.f_code.co_name not in _RELAYS and found.f_code.co_filename != __file__:
+            return None
+    return None
+
+
+def _bool(trace: Trace, original: Hook, frame: FrameType, value: Any) -> bool:
+    if (asker := _asker(frame)) is None:
+        return bool(original(value))
+    code, is_open = asker.f_code, True
+    if not isinstance(value, torch.Tensor) and not trace.plan.rewritten.owns(code):
+        if trace.recorder.sizes.is_of_inputs(value.node.expr) and not is_authors(code.co_filename):
+            return bool(original(value))  # PyTorch's layers give the same on either path.
+        is_open = trace.settled(truth(value)) is None
+    if is_open:
+        trace.demand_rewriting(of_layers=True)
+    return trace.decide(truth(value), (code.co_filename, asker.f_lineno, asker.f_lasti))
+
+
+def _number(trace: Trace, original: Hook, frame: FrameType, value: Any) -> Any:
+    """For `int`, `float`, `len`, `range` and indices, in code that is not rewritten to keep them symbolic."""
+    is_fixed = not isinstance(value, torch.Tensor) and value.node.expr.is_number
+    if is_fixed or _asker(frame) is None:
+        return original(value)
+    trace.demand_rewriting()
+    if isinstance(value, torch.SymInt) and not trace.recorder.sizes.is_of_inputs(value.node.expr):
+        least, most = trace.recorder.sizes.least(value), trace.recorder.sizes.most(value)
+        if most - least < _MOST_PICKED:
+            return int(least) + picked(value - int(least), int(most - least) + 1)
+    return original(value)
+
+
+def _iter(trace: Trace, original: Hook, frame: FrameType, tensor: torch.Tensor) -> Any:
+    return refuse_varying_length() if is_varying(tensor) else original(tensor)
+
+
+def _compare(compare: Hook, trace: Trace, original: Hook, frame: FrameType, size: Any, other: Any) -> Any:
+    usual = original(size, other)
+    asker = _asker(frame)
+    is_rewritten = asker and trace.plan.rewritten.owns(asker.f_code) and is_authors(asker.f_code.co_filename)
+    if usual is NotImplemented or not is_rewritten:
+        return usual
+    return compared(size, compare, other, usual)
+
+
+def _format(trace: Trace, original: Hook, frame: FrameType, value: Any, spec: str) -> str:
+    """A message is written when the file is, so it cannot hold a value."""
+    return "?" if _asker(frame) else str(original(value, spec))
+
+
+def _hint(trace: Trace, original: Hook, frame: FrameType, node: SymNode) -> Any:
+    """PyTorch notes a value's example when it is made, but a branch may have changed the examples since."""
+    hint = original(node)
+    if hint is None or not trace.recorder.sizes.has_changed or not isinstance(node.expr, sympy.Basic):
+        return hint
+    now = node.expr.xreplace(trace.recorder.env.backed_var_to_val)
+    return hint if now.free_symbols else node.pytype(now)
+
+
+def _guard_bool(trace: Trace, original: Hook, frame: FrameType, node: SymNode, *place: Any) -> Any:
+    """An operator's question about a size that a branch or loop gave is answered as for an input's: by example."""
+    try:
+        return original(node, *place)
+    except GuardOnDataDependentSymNode:
+        answer = trace.recorder.guessed(node.expr)
+        if answer is None:
+            trace.suspect()
+            raise
+        return answer
+
+
+def _log_guard(trace: Trace, original: Hook, frame: FrameType, *args: Any, **kwargs: Any) -> None:
+    trace.suspect()
+    original(*args, **kwargs)
+
+
+def _guard_int(trace: Trace, original: Hook, frame: FrameType, node: SymNode, *place: Any) -> Any:
+    """Outside any branch, export itself reports a size that is fixed."""
+    expr = node.expr
+    if expr.free_symbols:
+        trace.suspect()
+    if (
+        trace.recorder.block is not trace.recorder.root
+        and expr.free_symbols
+        and trace.recorder.sizes.is_of_inputs(expr)
+    ):
+        trace.demand_rewriting()
+        trace.line = trace.here()
+        trace.refuse("this needs a fixed number, and is given a dynamic size. Give that axis a fixed size.")
+    return original(node, *place)
+
+
+def _open(
+    trace: Trace, original: Hook, frame: FrameType, file: Any, mode: str = "r", *args: Any, **options: Any
+) -> Any:
+    outside_python = (f for f in frames_from(frame) if "pathlib" not in f.f_code.co_filename)
+    if trace.depth and set(mode) & set("wax+") and is_authors(next(outside_python).f_code.co_filename):
+        trace.line = trace.here()
+        trace.refuse(
+            "a file is written under a condition or in a loop that depends on data or on a dynamic size. "
+            "A compiled model cannot do that. Move it out of the model."
+        )
+    return original(file, mode, *args, **options)
+
+
+def _attribute(module: torch.nn.Module, name: str) -> Any:
+    """A Choice is made where it is read."""
+    value = object.__getattribute__(module, name)
+    if type(value) is not Choice or (trace := ACTIVE.get()) is None:
+        return value
+    trace.demand_rewriting()
+    choose_in([Place(vars(module), name)])
+    return object.__getattribute__(module, name)
+
+
+def _hooked(hook: Hook, original: Hook) -> Hook:
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        trace = ACTIVE.get()
+        return hook(trace, original, sys._getframe(1), *args, **kwargs) if trace else original(*args, **kwargs)
+
+    return hooked
+
+
+def _hooks() -> Iterator[tuple[Any, str, Hook]]:
+    for kind in (torch.Tensor, torch.SymBool, torch.SymInt, torch.SymFloat):
+        yield kind, "__bool__", _bool
+        yield kind, "__format__", _format
+        yield from ((kind, name, _number) for name in ("__int__", "__index__", "__float__") if hasattr(kind, name))
+    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        yield torch.SymInt, f"__{name}__", partial(_compare, getattr(operator, name))
+    yield torch.Tensor, "__iter__", _iter
+    yield SymNode, "guard_bool", _guard_bool
+    yield SymNode, "guard_int", _guard_int
+    yield ShapeEnv, "_log_guard", _log_guard
+    yield from ((module, "open", _open) for module in (builtins, io))
+
+
+def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """PyTorch's layers compare a mask with the causal one, only to choose a faster kernel for the same result."""
+    return is_causal is True
+
+
+@contextmanager
+def hooking() -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner, name, hook in _hooks():
+            stack.enter_context(mock.patch.object(owner, name, _hooked(hook, getattr(owner, name))))
+        stack.enter_context(mock.patch.object(SymNode, "hint", property(_hooked(_hint, vars(SymNode)["hint"].fget))))
+        stack.enter_context(
+            mock.patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal)
+        )
+        stack.enter_context(mock.patch.object(torch.nn.Module, "__getattribute__", _attribute))
+        for module in (fake_tensor, proxy_tensor):  # They would follow a small constant through writes in a branch.
+            stack.enter_context(mock.patch.object(module, "CONSTANT_NUMEL_LIMIT", -1))
+        yield

@@ -1,0 +1,43 @@
+"""Comparisons that go the other way at a size of 0 or 1, which PyTorch would decide as if there were no such size."""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+import sympy
+import torch
+
+from ptec.frontend.capture.rewriting.running.forms import boxed
+from ptec.frontend.capture.rewriting.running.trace import active
+
+_MOST_COMBINED = 4
+
+
+def _expr(number: Any) -> sympy.Expr:
+    return number.node.expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
+
+
+def _turns_when_small(left: Any, compare: Callable[[Any, Any], Any], right: Any) -> bool:
+    sizes, sides = active().recorder.sizes, (_expr(left), _expr(right))
+    symbols = sorted((sides[0] - sides[1]).free_symbols & sizes.floors.keys(), key=str)[:_MOST_COMBINED]
+    if not symbols or not all(map(sizes.is_of_inputs, sides)):
+        return False
+    example = sizes.env.backed_var_to_val
+    answers = set()
+    for values in product(*({example[s], *map(sympy.Integer, range(sizes.floors[s], 2))} for s in symbols)):
+        point = example | dict(zip(symbols, values, strict=True))
+        try:
+            answers.add(bool(compare(*(side.xreplace(point) for side in sides))))
+        except (ZeroDivisionError, TypeError):
+            continue
+    return len(answers) > 1
+
+
+def compared(left: Any, compare: Callable[[Any, Any], Any], right: Any, usual: Any = None) -> Any:
+    """`usual` is PyTorch's own result, if it has been computed."""
+    usual = compare(left, right) if usual is None else usual
+    are_integers = all(type(side) in (int, torch.SymInt) for side in (left, right))
+    if not are_integers or not _turns_when_small(left, compare, right):
+        return usual
+    is_open = not isinstance(usual, bool) and active().is_two_sided(usual)
+    return usual if is_open else compare(boxed(left), boxed(right)).item()
