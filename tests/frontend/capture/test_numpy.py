@@ -34,6 +34,10 @@ def _sharing_memory(x):
     return y if isinstance(array, np.ndarray) else x
 
 
+def _whole_numbers(x):
+    return x[: int(np.ceil(x.shape[0] / 2))] * int(np.sqrt(x.shape[0]))
+
+
 def _types(x):
     array, rows = x.numpy(), x.shape[0]
     results = array / rows, array / np.sqrt(rows), array * np.float32(2), np.arange(rows) * 0.5, np.array([rows, 2])
@@ -68,6 +72,7 @@ MODELS = {
         x.new_tensor([x.shape[0] / 2]),
     ),
     "limits": lambda x: x * np.clip(x.shape[0], 2, 7) * np.minimum(x.shape[0], 3.5) * np.power(x.shape[0], -0.5),
+    "int": _whole_numbers,
     "positions": _positions,
     "there and back": _there_and_back,
     "sharing memory": _sharing_memory,

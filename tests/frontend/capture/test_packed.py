@@ -112,6 +112,15 @@ def test_lengths_in_a_list_as_long_as_a_dynamic_batch():
     check(Around(model, nn.GRU(3, 4)), *_calls(), dims=DIMS, backends=["xnnpack"])
 
 
+def test_a_fixed_total_length_that_some_calls_exceed():
+    def model(x, lengths):
+        return rnn.pad_packed_sequence(_packed(x, lengths), total_length=6)
+
+    method = check(Around(model), _call(5, 3, 5), _call(9, 6, 1), dims=DIMS, backends=["portable"])
+    with pytest.raises(RuntimeError):
+        method(*_call(9, 7))
+
+
 def test_a_list_of_sequences():
     def model(a, b, layer):
         output, last = layer(rnn.pack_sequence([a, b], enforce_sorted=False))

@@ -133,7 +133,6 @@ class Packed(nn.Module):
         return rnn.pad_packed_sequence(output)[0], last
 
 
-@pytest.mark.skip("it needs `if ...: raise` on data")
 def test_a_packed_sequence():
     calls = [(x, torch.randint(1, 6, x.shape[:1])) for x in _calls()]
     check(torch.jit.script(Packed().eval()), *calls, dims=[*DIMS, {0: BATCH}], backends=["portable"])

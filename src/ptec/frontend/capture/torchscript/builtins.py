@@ -95,13 +95,14 @@ WITHOUT_KERNEL = {
     "aten::_unwrap_optional": "{0}",
 }
 
-# Operators whose kernels would fix a dynamic size, or that export knows only under another name.
+# Operators that would fix a dynamic size, that export knows under another name, or that take a list that a loop grew.
 IN_ANY_CASE = {
     "aten::size": "list({0}.shape)",
     "aten::size.int": "{0}.size({1})",
     "aten::dim": "{0}.dim()",
     "aten::numel": "{0}.numel()",
     "aten::item": "{0}.item()",
+    **{f"aten::{name}": f"torch.{name}({{all}})" for name in ("stack", "cat", "concat", "hstack", "vstack")},
     "aten::_convolution": "torch.convolution({0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8})",
     "aten::_pack_padded_sequence": "torch._pack_padded_sequence({all})",
     "aten::_pad_packed_sequence": "torch._pad_packed_sequence({all})",

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ptec.frontend.capture.rewriting.running.layout import Unread
 from ptec.frontend.capture.torchscript import builtins, fused
 from ptec.frontend.capture.torchscript.builtins import IN_ANY_CASE, WITHOUT_KERNEL
 from ptec.frontend.origins import is_users
@@ -39,6 +40,40 @@ def _operator(node: Any) -> Any:
 
 def _is_written(use: Any) -> bool:
     return "!" in use.user.schema() and use.offset == 0
+
+
+def _is_unset(value: Any) -> bool:
+    """An early exit is a flag, beside values that only one of its sides has."""
+    node = value.node()
+    if node.kind() == "prim::If":
+        return all(_is_unset(list(block.outputs())[value.offset()]) for block in node.blocks())
+    return bool(node.kind() == "prim::Uninitialized")
+
+
+def _counter(loop: Any, body: Any) -> tuple[int, Any] | None:
+    """A `for` that may end early is kept as a `while`. This finds which carried value counts, and its limit."""
+    test = next(body.outputs()).node()
+    if test.kind() != "aten::__and__" or (below := test.inputsAt(0).node()).kind() != "aten::lt":
+        return None
+    following, limit = below.inputs()
+    step = following.node()
+    if step.kind() != "aten::add" or step.inputsAt(1).toIValue() != 1 or limit.type().kind() != "IntType":
+        return None
+    columns = zip(
+        list(loop.inputs())[2:], list(body.inputs())[1:], list(body.outputs())[1:], loop.outputs(), strict=True
+    )
+    for place, (first, current, after, last) in enumerate(columns):
+        if (current, after) == (step.inputsAt(0), following) and first.toIValue() == 0 and not last.uses():
+            return (place, limit) if _starts_below(loop.inputsAt(1), limit) else None
+    return None
+
+
+def _starts_below(goes: Any, limit: Any) -> bool:
+    """Whether a loop is entered only if its limit is above 0."""
+    if (known := limit.toIValue()) is not None:
+        return bool(known > 0)
+    test = goes.node()
+    return bool(test.kind() == "aten::gt" and test.inputsAt(0) == limit and test.inputsAt(1).toIValue() == 0)
 
 
 def _users_place(node: Any) -> str | None:
@@ -85,7 +120,8 @@ class _Writer:
         return f"{name}.copy()" if isinstance(constant, list | dict) else name
 
     def _assign(self, targets: Iterable[Any], values: Iterable[Any]) -> None:
-        pairs = [(self.name(target), self.name(value)) for target, value in zip(targets, values, strict=True)]
+        given = zip(targets, values, strict=True)
+        pairs = [(self.name(target), self.name(value)) for target, value in given if not _is_unset(target)]
         if pairs := [pair for pair in pairs if pair[0] != pair[1]]:
             self.write(" = ".join(map(", ".join, zip(*pairs, strict=True))))
 
@@ -104,8 +140,9 @@ class _Writer:
             case "prim::Constant":
                 self._constant(results[0])
             case "prim::Uninitialized":
-                self.names[results[0].unique()] = "None"
+                self.names[results[0].unique()] = self.literal(Unread.VALUE)
             case "prim::If":
+                self.names.update({x.unique(): self.literal(Unread.VALUE) for x in results if _is_unset(x)})
                 for head, block in zip((f"if {operands[0]}", "else"), node.blocks(), strict=True):
                     with self._under(head):
                         if self.block(block):
@@ -134,29 +171,31 @@ class _Writer:
             self.write(f"{self.name(value)} = {copied}")
 
     def _loop(self, node: Any, body: Any) -> None:
-        count, *first = node.inputs()
+        count, goes, *first = node.inputs()
         index, *carried = body.inputs()
+        goes_on, *following = body.outputs()
         self.names.update({b.unique(): self.name(a) for a, b in zip(carried, node.outputs(), strict=True)})
-        following = list(body.outputs())
-        if first[0].toIValue() is True and following[0].toIValue() is True and count.toIValue() != _ENDLESS:
-            self._assign(carried, first[1:])
-            with self._under(f"for {self.name(index)} in range({self.name(count)})"):
-                if self.block(body):
-                    self._assign(carried, following[1:])
-            return
-        going, is_counted = f"_going{self.name(index)}", count.toIValue() != _ENDLESS
-        self._assign(carried, first[1:])
-        self.write(f"{going} = {self.name(first[0])}")
-        if not is_counted and index.uses():
+        self._assign(carried, first)
+        is_counted, going = count.toIValue() != _ENDLESS, f"_going{self.name(index)}"
+        if not is_counted and (counter := _counter(node, body)):
+            place, count = counter
+            index, is_counted = carried.pop(place), True
+            del following[place]
+        may_stop = not is_counted or goes.toIValue() is not True or goes_on.toIValue() is not True
+        counts_by_hand = not is_counted and index.uses()
+        if may_stop:
+            self.write(f"{going} = {self.name(goes)}")
+        if counts_by_hand:
             self.write(f"{self.name(index)} = 0")
         with self._under(f"for {self.name(index)} in range({self.name(count)})" if is_counted else f"while {going}"):
-            if is_counted:
+            if is_counted and may_stop:
                 with self._under(f"if not {going}"):
                     self.write("break")
             if self.block(body):
-                self.write(f"{going} = {self.name(following[0])}")
-                self._assign(carried, following[1:])
-                if not is_counted and index.uses():
+                if may_stop:
+                    self.write(f"{going} = {self.name(goes_on)}")
+                self._assign(carried, following)
+                if counts_by_hand:
                     self.write(f"{self.name(index)} += 1")
 
     def _size(self, value: Any) -> str | None:
