@@ -18,9 +18,9 @@ class Family(NamedTuple):
         return models.saved(folder, self.architecture, **settings)
 
 
-def _resnet(*stages):
+def _resnet(*stages, kind="ResNetConfig"):
     sizes = {"embedding_size": 8, "hidden_sizes": [8, 16, 16, 32], "depths": [1] * 4}
-    return lambda: transformers.ResNetConfig(**sizes, out_indices=list(stages))
+    return lambda: getattr(transformers, kind)(**sizes, out_indices=list(stages))
 
 
 _IDS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
@@ -38,7 +38,7 @@ _PAIR = {"text_config": {**TEXT_ENCODER, **_IDS}, "vision_config": _VISION}
 _DETR = {**_STACKS, "backbone_config": _resnet(4), "num_queries": 6, "num_labels": 3}
 _RT_DETR = {"d_model": 32, "encoder_hidden_dim": 32, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "decoder_layers": 2}
 _RT_DETR |= {"encoder_in_channels": [16, 16, 32], "decoder_in_channels": [32] * 3, "num_queries": 6, "num_labels": 3}
-_RT_DETR |= {"backbone_config": _resnet(2, 3, 4), "initializer_range": 0.2}
+_RT_DETR |= {"backbone_config": _resnet(2, 3, 4, kind="RTDetrResNetConfig"), "initializer_range": 0.2}
 _VITS = {"hidden_size": 16, "num_hidden_layers": 1, "ffn_dim": 16, "flow_size": 8, "spectrogram_bins": 9}
 _VITS |= {"upsample_initial_channel": 8, "upsample_rates": [4], "upsample_kernel_sizes": [8], "vocab_size": 8}
 _VITS |= {"resblock_kernel_sizes": [3], "resblock_dilation_sizes": [[1]], "depth_separable_num_layers": 1}
@@ -90,6 +90,7 @@ FAMILIES = {
     "rt-detr 2": Family("RTDetrV2ForObjectDetection", _RT_DETR),
     "d-fine": Family("DFineForObjectDetection", _RT_DETR),
     "yolos": Family("YolosForObjectDetection", {**ENCODER, "image_size": [64, 96], "num_detection_tokens": 6}),
+    "table transformer": Family("TableTransformerForObjectDetection", _DETR),
     "clip": Family("CLIPModel", {**_PAIR, "projection_dim": 16}),
     "siglip": Family("SiglipModel", _PAIR),
     "chinese clip": Family("ChineseCLIPModel", {**_PAIR, "projection_dim": 16}),
