@@ -23,17 +23,21 @@ def _unreadable(path: Path, kind: str, formats: str, error: Exception) -> BadFil
     return BadFileError(f"Cannot read {path} as {kind}: {cause}. Give a whole {formats} file.")
 
 
+def _on_white(image: Any) -> Any:
+    pillow = hub.require("PIL.Image")
+    if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
+        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
 def read_image(path: Path) -> Any:
     """An upright RGB image of Pillow's, with white where the file is transparent."""
     pillow, operations = hub.require("PIL.Image"), hub.require("PIL.ImageOps")
     try:
         with pillow.open(path) as stored:
-            image = operations.exif_transpose(stored)
+            return _on_white(operations.exif_transpose(stored))
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise _unreadable(path, "an image", "PNG, JPEG or WebP", error) from error
-    if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
-        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 def read_audio(path: Path, rate: int) -> NDArray[np.float32]:

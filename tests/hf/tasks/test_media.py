@@ -19,6 +19,7 @@ def _turned(image, path):
     [
         ("RGB", lambda image, path: image.convert("RGBA").save(path)),
         ("RGB", _turned),
+        ("RGB", lambda image, path: image.convert("CMYK").save(path, "TIFF")),
         ("L", lambda image, path: image.convert("L").save(path)),
         ("L", lambda image, path: image.convert("LA").save(path)),
         ("L", lambda image, path: Image.fromarray(np.asarray(image.convert("L")) * np.uint16(257)).save(path)),
