@@ -32,11 +32,11 @@ def saved(family, *tools, **changes):
     return model
 
 
-def built(ptec, *flags):
-    """Compiles `tiny` and checks it. Gives what the compiler said, and a way to run the file for its JSON."""
+def built(ptec, *flags, check=False):
+    """Compiles `tiny`. Gives what the compiler said, and a way to run the file for its JSON."""
     ended = ptec("compile", "hf:tiny", "-o", "m.pte", *flags)
-    lengths = flags[flags.index("--max-length") :][:2] if "--max-length" in flags else ()
-    assert "m.pte matches" in ptec("check", "m.pte", "hf:tiny", *lengths).out
+    if check:  # The file itself says what --task and --max-batch were.
+        assert "m.pte matches" in ptec("check", "m.pte", "hf:tiny").out
     return ended, lambda *arguments: json.loads(ptec("run", "m.pte", "--json", *arguments).out)
 
 

@@ -38,7 +38,7 @@ def test_whisper_says_what_generate_says(ptec):  # noqa: F811
         features = processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
         return tokenizer.decode(model.generate(features, max_new_tokens=7, **settings)[0], skip_special_tokens=True)
 
-    ended, run = built(ptec)
+    ended, run = built(ptec, check=True)
     assert "share" not in ended.err
     short, long = tones(0.7), tones(2.2)
     assert run("--audio", clip(short), "--max-new-tokens", 10) == {"text": wanted(short)}

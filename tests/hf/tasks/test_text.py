@@ -46,7 +46,7 @@ def modules(*kinds):
 
 def test_a_reranker_scores_each_passage(ptec):  # noqa: F811
     model = bert("ForSequenceClassification", id2label={0: "fits"})
-    _, run = built(ptec, "--max-batch", "11")
+    _, run = built(ptec, "--max-batch", "11", check=True)
     results = run("--prompt", "who ran?", "--context", "the fox", "--context", "a dog ran far")["results"]
     for result, passage in zip(results, ("the fox", "a dog ran far"), strict=True):
         [found] = result["labels"]
@@ -101,7 +101,7 @@ def test_embeddings_follow_the_modules(ptec):  # noqa: F811
     write("config_sentence_transformers.json", {"prompts": {"query": "who "}, "default_prompt_name": "query"})
     save_file({f"linear.{name}": x for name, x in dense.state_dict().items()}, "tiny/2_Dense/model.safetensors")
     assert "--task embeddings" in ptec("compile", "hf:tiny", "-o", "m.pte").err
-    ended, run = built(ptec, "--task", "embeddings")
+    ended, run = built(ptec, "--task", "embeddings", check=True)
     assert "--task embeddings" not in ended.err
     texts = "the fox ran far", "a dog"
     results = run("--prompt", texts[0], "--prompt", texts[1], "-o", "vectors.npy")["results"]

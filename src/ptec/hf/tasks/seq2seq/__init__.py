@@ -15,6 +15,12 @@ from ptec.hf.tasks.encoder import Call, Encoder, axes, joined, needed, token_ids
 from ptec.hf.tasks.seq2seq import mel
 from ptec.hf.tasks.task import Options, Task, length_of
 
+_GENERATING = ("ForConditionalGeneration", "WithLMHeadModel")
+_PROSE = (
+    "The ferry left the harbour at seven, an hour late, because fog had closed the strait. Most passengers slept, "
+    "while two children counted gulls and their father read about the price of wheat."
+)
+
 
 class _Encoder(Encoder):
     method = "encoder"
@@ -30,7 +36,7 @@ def _with_decoder(name: str, encoder: _Encoder, first: Model, max_length: int, l
     assert first._trials and first._calls_for
     outputs = [trial.outputs[0] for trial in first._trials(None) if trial.method == encoder.method]
     lengths = min(x.shape[1] for x in outputs), max(x.shape[1] for x in outputs)
-    examples = [outputs[0], outputs[1] if len(outputs) > 1 else outputs[0].flip(1)]
+    examples = outputs if len(outputs) > 1 else [outputs[0], -outputs[0]]
     stepper = decoder.proved(name, encoder.model, examples, max_length, lengths[1])
     model = joined(first, decoder.exported(stepper, examples, lengths))
     encoder_calls = first._calls_for
@@ -52,6 +58,9 @@ def _build_text(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -
     encoder, random = _Encoder(original), torch.Generator().manual_seed(0)
     size = original.get_encoder().get_input_embeddings().num_embeddings
     calls: list[Call] = [(torch.randint(size, (1, min(count, length)), generator=random),) for count in (9, 1, length)]
+    if loaded is not None and (prose := loaded(_PROSE).input_ids):
+        # On hundreds of random tokens, a quantized T5 differs even from itself by a tenth, given an error of 1e-6.
+        calls[-1] = (torch.tensor([(prose * length)[:length]]) % size,)
     first = encoder.exported(calls, (axes(batch=(1, 1), tokens=(1, length)),))
     first.constants[metadata.CHUNK_LENGTH] = length
     first._calls_for = lambda path: ((encoder.method, (ids,)) for ids in token_ids(loaded, path, length))
@@ -100,7 +109,6 @@ def _finder(auto_class: str, table: str) -> Any:
     return found
 
 
-_GENERATING = ("ForConditionalGeneration", "WithLMHeadModel")
 SPEECH = Task(
     "speech-to-text",
     _finder("AutoModelForSpeechSeq2Seq", "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES"),

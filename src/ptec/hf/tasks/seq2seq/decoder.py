@@ -17,7 +17,7 @@ from ptec.hf.tasks.task import refusal
 
 METHOD = "text_decoder"
 _PROOF_STEPS = 3
-_TRIED_STEPS = 6
+_TRIED_STEPS = 20  # For the first input. T5 groups the distances from 16 on.
 # They depend on all the tokens so far, so the decoder's caller applies them.
 _CALLERS_SETTINGS = (
     "min_length",
@@ -108,7 +108,8 @@ def exported(decoder: Decoder, examples: list[Tensor], lengths: tuple[int, int])
 
     def trials(recipe: Any) -> Iterator[Trial]:
         eager = reference.quantized(decoder, recipe)
-        return (trial for encoded in examples for trial in eager.trials(encoded, _TRIED_STEPS))
+        for at, encoded in enumerate(examples):
+            yield from eager.trials(encoded, _PROOF_STEPS if at else _TRIED_STEPS)
 
     model._trials = trials
     return model
