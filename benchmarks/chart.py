@@ -19,7 +19,7 @@ def draw(figures: Figures, path: Path) -> None:
             ratios = {
                 row + place / 5: model[engine][key] / model["ptec"][key]
                 for row, model in enumerate(figures.values())
-                if key in model[engine]
+                if key in model.get(engine, {})
             }
             bars = axes.barh(list(ratios), list(ratios.values()), height=0.19, color=colour, label=LABELS[engine])
             axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)

@@ -21,6 +21,14 @@ def isolated(job: Callable[..., _Result], *arguments: Any) -> _Result:
         return pool.submit(job, *arguments).result()
 
 
+def forked(imports: list[str], job: Callable[..., _Result], *arguments: Any) -> _Result:
+    """The same, in a copy of a process that has done those imports and nothing else."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(imports)
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(job, *arguments).result()
+
+
 def cpu_seconds() -> float:
     """Of this process and of those it has waited for, such as the flatc that stock runs."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -60,3 +68,9 @@ def added_bytes(call: Callable[[], object]) -> int:
     before = _status_bytes("VmRSS")
     call()
     return _status_bytes("VmHWM") - before
+
+
+def added_heap_bytes(call: Callable[[], object]) -> int:
+    """The same, without the pages of code and of mapped weights that it is the first to touch."""
+    mapped = _status_bytes("RssFile")
+    return added_bytes(call) - (_status_bytes("RssFile") - mapped)

@@ -9,9 +9,12 @@ import torch
 
 from benchmarks import chart, engines
 from benchmarks.engines import LABELS
-from benchmarks.measure import added_bytes, interleaved, isolated
+from benchmarks.measure import added_heap_bytes, forked, interleaved
 from benchmarks.models import CASES
 from ptec.pte import reader
+
+_IMPORTS = ["benchmarks.engines", "executorch.runtime", "ptec.api.compiler", "transformers.modeling_utils"]
+isolated = partial(forked, _IMPORTS)
 
 _COLUMNS = {
     "lower": "Lowering, s",
@@ -41,7 +44,7 @@ def _memory(engine: str, path: Path, inputs_path: Path) -> dict[str, float]:
     engines.use_threads(1)
     inputs, run = torch.load(inputs_path), engines.load(engine, path)
     arenas = 0 if engine == "onnx" else sum(reader.read(path).methods[0].arenas)
-    return {"memory": (arenas + added_bytes(partial(run, inputs))) / 1e6}
+    return {"memory": (arenas + added_heap_bytes(partial(run, inputs))) / 1e6}
 
 
 def _eager_memory(name: str, inputs_path: Path) -> tuple[dict[str, float], bool]:
@@ -49,14 +52,13 @@ def _eager_memory(name: str, inputs_path: Path) -> tuple[dict[str, float], bool]
     engines.use_threads(1)
     case = CASES[name]()
     torch.save(case.largest, inputs_path)
-    for parameter in case.model.parameters():
-        parameter.sum()  # Weights that are mapped from a file would otherwise count as working memory.
     with torch.no_grad():
-        return {"memory": added_bytes(partial(case.model, *case.largest)) / 1e6}, not engines.is_recurrent(case)
+        return {"memory": added_heap_bytes(partial(case.model, *case.largest)) / 1e6}, not engines.is_recurrent(case)
 
 
-def measure(name: str, folder: Path, most_threads: int) -> dict[str, dict[str, float]]:
+def measure(name: str, folder: Path, most_threads: int, with_stock: bool) -> dict[str, dict[str, float]]:
     chosen = [engine for engine in LABELS if engine != "stock-eager" or name == "minilm"]
+    chosen = [engine for engine in chosen if with_stock or not engine.startswith("stock")]
     paths = {engine: folder / f"{name}.{engine}{'' if engine == 'onnx' else '.pte'}" for engine in chosen}
     figures: dict[str, dict[str, float]] = {engine: {} for engine in chosen}
     figures["eager"], suits_stock = isolated(_eager_memory, name, inputs_path := folder / f"{name}.inputs")
@@ -83,6 +85,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="MODEL", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--keep", type=Path, default=Path("build/bench"), help="keeps the other engines' files")
     parser.add_argument("--threads", type=int, choices=(1, 2), default=2, help="1 on a busy machine")
+    parser.add_argument("--no-stock", action="store_true", help="its exports take most of the time")
     options = parser.parse_args()
     if unknown := set(options.names) - set(CASES):
         parser.error(f"there is no model {min(unknown)}")
@@ -90,11 +93,11 @@ def main() -> None:
     print(f"| Model | Engine | {' | '.join(_COLUMNS.values())} |\n|---|---|{'--:|' * len(_COLUMNS)}")
     figures = {}
     for name in options.names or CASES:
-        figures[name] = measure(name, options.keep, options.threads)
+        figures[name] = measure(name, options.keep, options.threads, not options.no_stock)
         for engine, row in figures[name].items():
             cells = [name if engine == "ptec" else "", LABELS[engine], *(_cell(row.get(key)) for key in _COLUMNS)]
             print(f"| {' | '.join(cells)} |", flush=True)
-    (options.keep / "figures.json").write_text(json.dumps(figures))
+        (options.keep / "figures.json").write_text(json.dumps(figures))
     chart.draw(figures, options.keep / "performance.png")
 
 

@@ -1,5 +1,6 @@
 """Layers that go by overlapping strips give what the whole tensors give, at every size."""
 
+import importlib
 import random
 
 import pytest
@@ -121,6 +122,19 @@ def test_a_block_of_queries_keeps_its_place_in_a_causal_mask():
     calls = [(torch.randn(1, 2, rows, 4), torch.randn(1, 2, rows, 4)) for rows in (9, 1, 20, 7, 8)]
     with strips_everywhere():
         assert loops(check(model, *calls, dims=({2: Dim("rows", min=1, max=20)},) * 2))
+
+
+def test_codes_pass_from_one_loop_to_the_next():
+    for module in "torch.ao.quantization.fx._decomposed", "executorch.kernels.quantized":
+        importlib.import_module(module)
+
+    def model(x):
+        grid = 0.01, 0, -128, 127, torch.int8
+        codes = torch.ops.quantized_decomposed.quantize_per_tensor(x.softmax(1), *grid)
+        return torch.ops.quantized_decomposed.dequantize_per_tensor(codes, *grid).softmax(0)
+
+    with strips_everywhere():
+        assert loops(check(model, torch.randn(6, 6))) == 2
 
 
 def test_large_images_take_turns():

@@ -157,12 +157,16 @@ class Chain:
             return [self._written(b, whole, x, strips[x], order, start) for whole, (x, order) in pairs]
 
         orders = {x: self._order(x, channels_last) for x in self.results}
-        empties = [b.empty((x.shape[axis] for axis in order), _codes(x).dtype) for x, order in orders.items()]
+        all_codes = {x: _codes(x) for x in self.results}
+        empties = [b.empty((x.shape[axis] for axis in order), all_codes[x].dtype) for x, order in orders.items()]
         wholes = b.loop(ceil_div(self.length, step) if is_ragged else count, empties, turn)
+        for (x, order), whole in zip(orders.items(), wholes, strict=True):
+            codes, whole = all_codes[x], b.permute(whole, ops.inverse(order))
+            x.replace_with(_like(b, x, whole))
+            if codes in self.rows:  # A later loop may have reached back for them.
+                codes.replace_with(whole)
         for node in self.members:
             node.erase()
-        for (x, order), whole in zip(orders.items(), wholes, strict=True):
-            x.replace_with(_like(b, x, b.permute(whole, ops.inverse(order))))
 
     def _compute(self, b: Builder, start: Dim, length: Dim) -> dict[Value, Value]:
         cut: dict[_Source, Value] = {}
