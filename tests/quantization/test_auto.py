@@ -211,6 +211,27 @@ def test_other_graphs(kind, backend):
         assert distance(method(x)[0], want[0] if isinstance(want, tuple) else want) < 0.2
 
 
+def test_an_encoder_counts_by_what_its_errors_do_to_the_decoder():
+    """The decoder all but ignores the first half of what the encoder gives, however large that is."""
+
+    class Encoder(Unequal):
+        def forward(self, x):
+            return torch.cat([10 * self.faint(x).tanh(), self.strong(x).tanh()], 1)
+
+    class Decoder(nn.Module):
+        def forward(self, encoded):
+            return 1e-4 * encoded[:, :128] + encoded[:, 128:]
+
+    encoder, decoder = frozen(Encoder), frozen(Decoder)
+    samples = [{"forward": x, "decode": encoder(x)} for x in SAMPLES]
+    source = ptec.Model({"forward": (encoder, (SAMPLES[0],)), "decode": (decoder, (samples[0]["decode"],))})
+    source._scores = "labels"
+    program = ptec.compile(source, quantize="auto", calibration=samples, file_budget=smallest(source, samples) + 8800)
+    assert forms(program)["strong"] == "8 bits"
+    [got] = program.run(*program.run(x := signals(64, 50)), method="decode")
+    assert stated_error(program) == pytest.approx(distance(got, decoder(encoder(x))), rel=0.3)
+
+
 def test_a_model_that_returns_only_indices():
     class Labels(Blocks):
         def forward(self, x):

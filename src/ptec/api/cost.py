@@ -1,6 +1,6 @@
 """What quantizing cost: the real file beside the float model, on samples that calibration did not see."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from ptec.api.model import Sample
 from ptec.api.samples import calls_of
 from ptec.ir import Function
 from ptec.pte.text import count_text
+from ptec.quantization.links import with_links
 from ptec.quantization.tape import Methods, Tape
 from ptec.runtime.session import Session
 
@@ -56,18 +57,19 @@ class Cost:
         return f"Against float, on {count_text(self.samples, 'held-out sample')}: {', '.join(parts) or 'no results'}"
 
 
-def _with_outputs(samples: Sequence[Sample], functions: Sequence[Function], scores: str | None) -> Iterator[Sample]:
-    """The float model's outputs, for the samples that came with none. Of logits, only the last method's count."""
-    methods = Methods(functions)
-    for sample in samples:
-        if any(trial.outputs for trial in sample):
-            yield sample
-            continue
-        results = Tape(methods, calls_of(sample), {}).outputs()
-        yield [
-            trial._replace(outputs=[] if scores and trial.method != sample[-1].method else outputs)
-            for trial, outputs in zip(sample, results, strict=True)
-        ]
+def _compare(cost: Cost, session: Session, methods: Methods, sample: Sample) -> None:
+    """The float model gives the outputs of a sample that came with none."""
+    calls, wanted = calls_of(sample), [trial.outputs for trial in sample]
+    if not any(wanted):
+        calls = with_links(calls, wanted := Tape(methods, calls, {}).outputs())
+    results: list[list[Tensor]] = []
+    for trial, call, want in zip(sample, calls, wanted, strict=True):
+        passed = {position: results[at][index] for position, (at, index) in call.links.items()}
+        tensors = (passed.get(position, x).clone() for position, x in enumerate(call.tensors))
+        got = session.call(call.method, [next(tensors) if isinstance(x, Tensor) else x for x in trial.inputs])
+        results.append([x.clone() for x in got if isinstance(x, Tensor)])
+        if not cost.scores or call.method == calls[-1].method:
+            cost.add(results[-1], want)
 
 
 def measure(
@@ -79,13 +81,12 @@ def measure(
 ) -> Cost:
     """`functions` are those of the float model."""
     cost, session = Cost(scores, len(samples)), None
+    methods = Methods(functions)
     has_state = any(function.states for function in functions)
-    for count, sample in enumerate(_with_outputs(samples, functions, scores), 1):
+    for count, sample in enumerate(samples, 1):
         show(f"Measuring the error: sample {count} of {len(samples)}")
         if session is None or has_state:
             session = None  # So that two are never in memory.
             session = open_file()
-        for method, inputs, want in sample:
-            got = session.call(method, [x.clone() if isinstance(x, Tensor) else x for x in inputs])
-            cost.add([x for x in got if isinstance(x, Tensor)], want)
+        _compare(cost, session, methods, sample)
     return cost

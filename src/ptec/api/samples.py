@@ -18,6 +18,7 @@ from ptec import files, ops, shapes
 from ptec.api.model import Model, Sample, Samples, Trial
 from ptec.errors import BadFileError, PtecError
 from ptec.ir import Function, Input, Value
+from ptec.ops.weight import on_threads
 from ptec.pte.text import count_text
 from ptec.quantization.tape import Call, Calls
 from ptec.runtime.inputs import type_text
@@ -138,9 +139,12 @@ class _Reader:
                 raise PtecError(f"A sample is {got}, but {function.name} takes {_wanted(function)}{_limits(entries)}.")
         return [Trial(function.name, _with_literals(function, piece), []) for piece in pieces]
 
+    def _is_one_sample(self, trials: list[Trial]) -> bool:
+        return bool(trials) and (self._has_state or len({trial.method for trial in trials}) > 1)
+
     def _of_calls(self, calls: Iterable[tuple[str, Any]], is_alone: bool = False) -> Iterator[Sample]:
         trials = [trial for name, given in calls for trial in self._trials(self._functions[name], given, is_alone)]
-        yield from [trials] if self._has_state and trials and not is_alone else ([trial] for trial in trials)
+        yield from [trials] if self._is_one_sample(trials) and not is_alone else ([trial] for trial in trials)
 
     def _of_inputs(self, given: Any, is_alone: bool) -> Iterator[Sample]:
         if isinstance(given, Mapping) and given and given.keys() <= self._functions.keys():
@@ -224,7 +228,8 @@ def read(model: Model, functions: Sequence[Function], calibration: Calibration |
     items = _items(calibration)
     if model._samples_in and all(map(_is_text, items)):
         return model._samples_in("\n\n".join(x if isinstance(x, str) else _text_of(Path(x)) for x in items))
-    found = _shuffled(islice(_Reader(model, functions).samples(items), _MOST_SAMPLES))
+    with on_threads(1), torch.no_grad():  # A task may run the model to make a sample's later calls.
+        found = _shuffled(islice(_Reader(model, functions).samples(items), _MOST_SAMPLES))
     if len(found) < 2:
         raise PtecError(
             f"There is {'only one' if found else 'no'} sample to calibrate on. Give at least 2, since some are held "

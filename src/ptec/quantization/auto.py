@@ -8,6 +8,7 @@ from ptec import ops
 from ptec.ir import Function
 from ptec.quantization import estimates, inputs, matrices, sensitivity
 from ptec.quantization.allocation import allocate
+from ptec.quantization.links import linked
 from ptec.quantization.matrices import Group, Matrix
 from ptec.quantization.mixing import Mixing
 from ptec.quantization.plan import Entry, Plan
@@ -49,7 +50,8 @@ class Auto:
 
     def measure(self, samples: Sequence[Calls], scores: str | None) -> None:
         """`scores` is what the first output of a sample's last method scores, if it holds logits."""
-        self._methods = Methods(self._functions, every_row=scores == "tokens")
+        self._methods = Methods(self._functions, {calls[-1].method for calls in samples if scores == "tokens"})
+        samples = [linked(self._methods, calls) for calls in samples]
         most = max(_MOST_INPUT_ELEMENTS, sum(matrix.rows * matrix.width for matrix in self._matrices) // 8)
         self._sensitivity, self._samples = sensitivity.measure(
             self._methods, self._groups, samples, scores is not None, most, self._show

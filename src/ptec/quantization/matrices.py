@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ptec import ops
 from ptec.dtypes import DType
-from ptec.ir import Function, Node, Value
+from ptec.ir import Function, Node, Trait, Value, Yield
+from ptec.ir.graph import YIELD
 from ptec.ops import Weight
 from ptec.quantization.rounding import GROUPS
 from ptec.quantization.weights import learned_matrix
@@ -102,19 +103,29 @@ def grouped(functions: Iterable[Function]) -> list[Group]:
     return list(dict.fromkeys(groups.values()))
 
 
-def is_head(matrix: Matrix) -> bool:
-    """Whether a result of its layer is returned with no other layer in between."""
-    pending, seen = [use for use in matrix.uses if use.op is ops.LINEAR], set()
+def _follows_a_layer(value: Value) -> bool:
+    pending, seen = [value], {value}
     while pending:
-        node = pending.pop()
-        for user in (user for value in node.outputs for user in value.users if user not in seen):
-            seen.add(user)
-            if user.block and user is user.block.end and node.output.shape[-1:] == (matrix.rows,):
+        if node := pending.pop().node:
+            if _weight_of(node) and node.op is not ops.TAKE:
                 return True
-            if user.op in (ops.RESHAPE, ops.PAD, ops.CAST, ops.SOFTMAX) or _acts_alone(user):
-                pending.append(user)
+            pending += (fresh := [x for x in node.reads() if x not in seen])
+            seen.update(fresh)
     return False
 
 
-def _acts_alone(node: Node) -> bool:
-    return node.op.name in ops.elementwise.BY_NAME and sum(not x.is_constant for x in node.inputs) == 1
+def is_head(matrix: Matrix) -> bool:
+    """Whether a result of its layer is returned, perhaps masked or scaled, but not joined with another layer's."""
+    pending = [use.output for use in matrix.uses if use.op is ops.LINEAR]
+    seen = set(pending)
+    while pending:
+        for user in pending.pop().users:
+            if user.op is YIELD and user.attrs != Yield():  # A region's results have no list of scalars.
+                return True
+            is_light = user.op in (ops.RESHAPE, ops.PAD, ops.SOFTMAX) or Trait.ELEMENTWISE in user.op.traits
+            if not is_light or user.output in seen:
+                continue
+            if not any(_follows_a_layer(x) for x in user.inputs if x not in seen):
+                pending.append(user.output)
+                seen.add(user.output)
+    return False

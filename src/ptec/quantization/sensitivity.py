@@ -12,6 +12,7 @@ from torch import Tensor
 from ptec import ops
 from ptec.ir import Node, Value
 from ptec.quantization import interpreter
+from ptec.quantization.links import passed_on
 from ptec.quantization.matrices import Group, Matrix
 from ptec.quantization.products import product
 from ptec.quantization.rounding import nearest
@@ -141,12 +142,16 @@ class _Survey:
         random = torch.Generator().manual_seed(self._sample)
         with torch.enable_grad():
             outputs = Tape(methods, calls, self._overrides).outputs()
-        if scores:
-            outputs = [found[:1] for call, found in zip(calls, outputs, strict=True) if call.method == calls[-1].method]
-        floats = [x for found in outputs for x in found if x.requires_grad and x.numel()]
+        passed = passed_on(calls)
+        probes: dict[Tensor, Tensor] = {}
+        for at, (call, found) in enumerate(zip(calls, outputs, strict=True)):
+            has_logits = scores and call.method == calls[-1].method
+            for index, x in enumerate(found[:1] if has_logits else found):
+                if x.requires_grad and x.numel() and (at, index) not in passed:
+                    probes[x] = _probe(x.detach(), has_logits and x.ndim > 0, random)
         # Without gradients, as when a model returns only indices, every row and layer counts alike.
-        if floats:
-            torch.autograd.backward(floats, [_probe(x.detach(), scores and x.ndim > 0, random) for x in floats])
+        if probes:
+            torch.autograd.backward(list(probes), list(probes.values()))
 
 
 def measure(

@@ -3,7 +3,8 @@
 So all samples can be brought to one layer, and stay there while it is quantized. A tensor lasts until its last use.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from torch import Tensor
@@ -19,6 +20,8 @@ from ptec.shapes import Expr
 class Call(NamedTuple):
     method: str
     tensors: Sequence[Tensor]  # One for each input that is not a literal.
+    # For the tensors, by position, that an earlier call returned: that call's position and its output's.
+    links: Mapping[int, tuple[int, int]] = MappingProxyType({})
 
 
 Calls = Sequence[Call]
@@ -53,15 +56,17 @@ def _last_row_and_after(function: Function) -> set[Node]:
 class Methods:
     """What all tapes of some functions share."""
 
-    def __init__(self, functions: Iterable[Function], every_row: bool = False) -> None:
-        """With `every_row`, a model that scores its last token scores each, along a new first axis of its result."""
+    def __init__(self, functions: Iterable[Function], every_row: Container[str] = ()) -> None:
+        """A method in `every_row` that scores its last token scores each, along a new first axis of its result."""
         self.functions = {function.name: function for function in functions}
         nodes = [node for function in self.functions.values() for node in function.body]
         binders = {symbol: node for node in nodes for symbol in node.binds}
         self.reads = {node: node.reads() for node in nodes}
         self.binders = {node: [binders[s] for s in sorted(node.mentions(), key=str) if s in binders] for node in nodes}
         self.owners = {inner: node for node in nodes if node.regions for inner in node.nested()}
-        self.stacked = {node for f in self.functions.values() if every_row for node in _last_row_and_after(f)}
+        self.stacked = {
+            node for name, f in self.functions.items() if name in every_row for node in _last_row_and_after(f)
+        }
 
 
 class _Step:
@@ -97,15 +102,21 @@ class Tape:
         self._steps: dict[Node, list[_Step]] = {}
         self._states: dict[str, _Source] = {}
         self._guards: list[_Step] = []
-        self._outputs = [self._add(methods.functions[call.method], call.tensors) for call in calls]
+        self._outputs: list[list[_Source]] = []
+        for call in calls:
+            self._outputs.append(self._add(methods.functions[call.method], call))
         self._count_readers()
 
-    def _add(self, function: Function, tensors: Sequence[Tensor]) -> list[_Source]:
-        symbols = _symbols_of(function, tensors)
+    def _add(self, function: Function, call: Call) -> list[_Source]:
+        symbols = _symbols_of(function, call.tensors)
         known = {x: self._states.get(state.name, state.initial) for x, state in function.states.items()}
         inputs = [(entry.value, entry.dim_order) for entry in function.inputs if isinstance(entry.value, Value)]
-        for (value, order), tensor in zip(inputs, tensors, strict=True):
+        for (value, order), tensor in zip(inputs, call.tensors, strict=True):
             known[value] = _Step(None, symbols, [tensor.permute(order) if order else tensor]), 0
+        for position, (earlier, output) in call.links.items():
+            value, order = inputs[position]
+            if not order:
+                known[value] = self._outputs[earlier][output]
         steps: dict[Node, _Step] = {}
         for node in function.body:
             steps[node] = step = _Step(node, symbols)
