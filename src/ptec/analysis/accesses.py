@@ -188,8 +188,6 @@ class _Tracer:
 
     def _access(self, inputs: Iterable[int], outputs: Iterable[int]) -> Step:
         reads, written = self._regions(inputs), self._regions(outputs)
-        for region in set(reads).intersection(written, self._resized).difference(self._filled):
-            self._resized[region].begins.append(region)  # An empty tensor that is filled piece by piece.
         updated = {*reads, *(region for region in written if region.moved)}
         return Step(reads, writes=[region for region in written if region not in updated])
 
@@ -215,6 +213,8 @@ class _Tracer:
             step = self._access(data_inputs(call, inputs), outputs)
         if not outputs:  # An in-place kernel returns its first argument.
             step.updates = () if step.writes else self._regions(call.args[:1])
+            for region in set(step.updates).intersection(self._resized).difference(self._filled):
+                self._resized[region].begins.append(region)  # An empty tensor that is filled piece by piece.
             if call.args[-1] != call.args[0]:
                 self._bound[call.args[-1]] = self._regions(call.args[:1])
         return step

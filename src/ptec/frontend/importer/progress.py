@@ -145,6 +145,17 @@ class Limit:
         distance = max(self._allowed(before, comparisons) for comparisons, _ in cases) + opposite.start
         return max(distance // least_step + 2, 1) if least_step >= 1 and distance < math.inf else math.inf
 
+    def _by_steps(self, before: Expr, after: Dim, turn: Turn, turns: float) -> float:
+        """On each path it is either set afresh, or moved from where it was."""
+        values = [value for _, value in islice(_cases((), after, turn.definitions), _MOST_CASES + 1)]
+        base, step = self.start, 0.0
+        for value in values if len(values) <= _MOST_CASES else [after]:
+            if (reached := _most(self.sign * value)) < self.start + _NEAR:
+                base = max(base, reached)
+            else:
+                step = max(step, self._step(before, value))
+        return base + step * turns if step else base
+
     def learn(self, before: Expr, after: Dim, turn: Turn, turns: float) -> None:
         reached = _most(self.sign * after)
         if self.guess is not None:
@@ -152,13 +163,14 @@ class Limit:
             self.bound = self.guess if reached <= self.guess else None
             self.guess = reached if self.widenings < _MOST_WIDENINGS and reached < self.start + _NEAR else None
             return
-        step = self._step(before, after)
-        by_steps = self.start + step * turns if step > 0 else self.start
-        bound = min(max(self.start, reached), by_steps, self._by_tests(before, after, turn))
-        if bound < self.start + _NEAR:
+        bound = min(max(self.start, reached), self._by_steps(before, after, turn, turns))
+        bound = min(bound, self._by_tests(before, after, turn))
+        if bound >= self.start + _NEAR:
+            self.guess = self.start if reached < self.tried and not self.widenings else None
+        elif bound == self.start and _most(self.sign * (after - before)) > 0 and reached > self.start:
+            self.guess = bound  # A size from data may hide that it is sometimes set to a larger number.
+        else:
             self.bound = bound
-        elif reached < self.tried and not self.widenings:
-            self.guess = self.start
 
 
 class Quantity:

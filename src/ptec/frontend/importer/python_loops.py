@@ -5,7 +5,7 @@ size, beside its sizes. Trials of the body find that size.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import fx
@@ -63,13 +63,14 @@ class _Loop:
             return Boxed(b.scalar(sizes[None], DType.int64), sizes[None])
         return Variable(b.empty([sizes.get(axis, size) for axis, size in enumerate(first.shape)], first.dtype))
 
-    def _definitions(self, block: Block) -> dict[Expr, tuple[Side, ...]]:
+    def _definitions(self, block: Block, given: Iterable[Expr]) -> dict[Expr, tuple[Side, ...]]:
         found: dict[Expr, tuple[Side, ...]] = {}
         for node in block.walk():
             for symbol in node.binds:
                 if bind := node.matching(ops.BIND):
                     value = bind.attrs.value
-                    found[symbol] = (Side((_within(value, symbol.lo, symbol.hi),), {symbol: value}),)
+                    if not shapes.symbols_in([value]).isdisjoint([*given, *found]):
+                        found[symbol] = (Side((_within(value, symbol.lo, symbol.hi),), {symbol: value}),)
                 elif isinstance(node.attrs, KernelCall) and node.attrs.kernel.name.startswith(_SELECTING):
                     left_out = self._b.new_symbol("d", 0, symbol.hi)
                     found[symbol] = (Side((), {symbol: node.inputs[0].numel - left_out}),)
@@ -91,7 +92,7 @@ class _Loop:
                     for q in before
                 }
                 goes_on: Any = number_in(results[_GOES_ON])
-                turn = Turn(True if goes_on is None else goes_on, guards_in(block), self._definitions(block))
+                turn = Turn(True if goes_on is None else goes_on, guards_in(block), self._definitions(block, before.values()))
         finally:
             walker.is_trying = was_trying
         self._quantities = [quantity for quantity in self._quantities if after[quantity] is not None]
@@ -111,7 +112,7 @@ class _Loop:
             for _ in range(_MOST_TRIALS):
                 known = knowledge()
                 self._try()
-                if known == knowledge() or all(quantity.up.bound is not None for quantity in self._quantities):
+                if known == knowledge() or all(quantity.is_known for quantity in self._quantities):
                     break
         for quantity in (q for q in self._quantities if q.axis is not None and q.up.bound is None):
             if not self._walker.is_trying:

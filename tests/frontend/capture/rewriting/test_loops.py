@@ -172,6 +172,16 @@ def a_bound_by_assertion(x):
     return torch.stack(found)
 
 
+def set_afresh_on_some_turns(x):
+    kept = x[:1]
+    for row in x:
+        if row[0] > 1:
+            kept = row.expand(20, 3)
+        elif row[0] > 0:
+            kept = torch.cat([kept, row[None]])
+    return kept
+
+
 def swapping(x):
     a, b = x[0], x[0] + 1
     for row in x:
@@ -200,6 +210,7 @@ def swapping(x):
         over_unique_values,
         counting_without_end,
         a_bound_by_assertion,
+        set_afresh_on_some_turns,
         swapping,
     ],
 )

@@ -1,5 +1,6 @@
 """Sorting traced nodes into blocks, and keeping what tracing learns within a block from leaving it."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ class Varying(NamedTuple):
 
     least: int
     typical: int
+    most: float = math.inf
 
 
 class _Assumption(NamedTuple):
@@ -93,14 +95,14 @@ class Recorder:
 
     def _new_size(self, size: Varying) -> torch.SymInt:
         made: torch.SymInt = self.env.create_unbacked_symint()
-        self.bound_below(made, size.least)
+        self.bound(made, size.least, size.most)
         self.env.size_like.add(made.node.expr)
         self.sizes.typical[made.node.expr] = sympy.Integer(size.typical)
         return made
 
-    def bound_below(self, number: torch.SymInt, least: int) -> None:
+    def bound(self, number: torch.SymInt, least: int, most: float = math.inf) -> None:
         """For a fact that holds by construction, and so needs no check."""
-        self.env.constrain_symbol_range(number.node.expr, least, int_oo)
+        self.env.constrain_symbol_range(number.node.expr, least, int_oo if math.isinf(most) else int(most))
 
     def new_tensor(self, dtype: torch.dtype, sizes: Sequence[Any]) -> torch.Tensor:
         """One that no operator makes. `last_node` then stands for it."""

@@ -1,5 +1,6 @@
 """The tensors that carry one value out of a branch or round a loop, whichever path gave it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -54,12 +55,14 @@ class Outside:
         are_same = all(is_same(first, key) or _are_equal_formulas(first, key) for key in map(key_of, leaves))
         return are_same and self.has(leaves[0])
 
-    def size(self, sizes: Sequence[Any]) -> Any:
+    def size(self, sizes: Sequence[Any], *, are_all: bool = False) -> Any:
+        """A loop's `sizes` are not all that it can have."""
         if self.shares(sizes):
             return sizes[0]
         known = self.recorder.sizes
         typical = max(int(known.typically(sympy.sympify(key_of(size)))) for size in sizes)
-        return Varying(int(max(0, min(1, *map(known.least, sizes)))), max(typical, 2))
+        least, most = int(max(0, min(1, *map(known.least, sizes)))), max(map(known.most, sizes))
+        return Varying(least, max(typical, 2), max(most, least + 1) if are_all else math.inf)
 
 
 def _are_equal_formulas(a: Any, b: Any) -> bool:
@@ -113,7 +116,7 @@ class Carried(NamedTuple):
     def unboxed(self, tensor: torch.Tensor, recorder: Recorder) -> Any:
         leaf: Any = tensor.item() if self.is_number else tensor
         if self.is_natural:
-            recorder.bound_below(leaf, 0)
+            recorder.bound(leaf, 0)
         return leaf
 
 
@@ -171,7 +174,8 @@ class Layout:
         if outside.shares(leaves):
             return Kept(first)
         if isinstance(first, torch.Tensor):
-            return Carried(first.dtype, [outside.size(sizes) for sizes in zip(*(x.shape for x in leaves), strict=True)])
+            axes = zip(*(x.shape for x in leaves), strict=True)
+            return Carried(first.dtype, [outside.size(sizes, are_all=self._condition is not None) for sizes in axes])
         kind = kind_of(first)
         is_formula = kind is bool and len(leaves) == 2 and all(outside.has(x) and _is_total(x) for x in leaves)
         if self._condition is not None and is_formula:

@@ -78,8 +78,7 @@ def is_watched(place: Place, variables: Variables) -> bool:
 def put_all(changes: Changes, variables: Variables, keeps_choices: bool) -> None:
     """Any code may read a container, so a Choice there is made at once, by the statement around this one."""
     for place, value in changes.items():
-        if value is not Unread.VALUE:
-            place.put(value if keeps_choices or is_watched(place, variables) else chosen(value))
+        place.put(value if keeps_choices or is_watched(place, variables) else chosen(value))
 
 
 class _Exploration:
