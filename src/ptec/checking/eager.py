@@ -1,6 +1,7 @@
 """Running a model in eager mode without changing it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from ptec.frontend.graphs import keeps_attributes
 from ptec.frontend.importer.state.shared import SharedState
 
 State = dict[str, Any]
+Interpreter = Callable[[torch.fx.GraphModule], torch.fx.Interpreter]
 
 
 class Call(NamedTuple):
@@ -60,7 +62,7 @@ def _run_module(module: torch.nn.Module, program: ExportedProgram, state: State,
     return pytree.tree_leaves(outputs)
 
 
-def _run_graph(program: ExportedProgram, state: State, inputs: list[Any]) -> list[Any]:
+def _run_graph(interpreter: Interpreter, program: ExportedProgram, state: State, inputs: list[Any]) -> list[Any]:
     """`program.module()` would refuse the sizes 0 and 1, and write to the program's own buffers."""
     signature, given = program.graph_signature, iter(inputs)
     stored = program.state_dict | state
@@ -68,7 +70,7 @@ def _run_graph(program: ExportedProgram, state: State, inputs: list[Any]) -> lis
         spec.target or spec.arg.name: stored[spec.target] if spec.target else next(given)
         for spec in signature.input_specs
     }
-    results = cloned(torch.fx.Interpreter(program.graph_module).run(*operands.values(), enable_io_processing=False))
+    results = cloned(interpreter(program.graph_module).run(*operands.values(), enable_io_processing=False))
     pairs = list(zip(signature.output_specs, results, strict=True))
     for spec, result in pairs:
         if spec.kind.name.endswith("MUTATION") and spec.target:
@@ -107,7 +109,16 @@ class Eager:
         self._states = {name: shared if shares_state else {} for name in model.methods}
         self._attributes: dict[str, Changes] = {name: {} for name in model.methods}
 
-    def call(self, call: Call, *, must_say_something: bool = False) -> Result:
+    def fork(self) -> "Eager":
+        """One that goes on from the same state, by itself."""
+        twin, copies = copy.copy(self), {id(state): dict(state) for state in self._states.values()}
+        twin._states = {name: copies[id(state)] for name, state in self._states.items()}
+        twin._attributes = dict(self._attributes)
+        return twin
+
+    def call(
+        self, call: Call, *, must_say_something: bool = False, interpreter: Interpreter = torch.fx.Interpreter
+    ) -> Result:
         """Raises whatever the model does, and then leaves the state as it was."""
         program, kept = self.model.methods[call.method], self._states[call.method]
         initial = _changeable(program)
@@ -115,7 +126,7 @@ class Eager:
         current = {name: kept.get(common(name), tensor) for name, tensor in initial.items()}
         state, inputs = dict(zip(current, cloned(current.values()), strict=True)), cloned(call.inputs)
         module = self.model._modules.get(call.method)
-        run = _run_graph if module is None else partial(_run_module, module)
+        run = partial(_run_graph, interpreter) if module is None else partial(_run_module, module)
         with torch.no_grad(), _with_attributes(module, program, self._attributes[call.method]) as attributes:
             outputs = cloned(run(program, state, inputs))
         if must_say_something and outputs and all(_is_all_nan(x) for x in outputs):

@@ -68,7 +68,7 @@ class Construct:
 
 @dataclass(eq=False)
 class Branch(Construct):
-    pass
+    test: str = ""  # "whole" for a statement's test, "part" for one within an expression, and empty for our own.
 
 
 @dataclass(eq=False)

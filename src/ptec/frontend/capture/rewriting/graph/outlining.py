@@ -177,9 +177,8 @@ class _Graph:
         for graph, side in zip(graphs, branch.bodies, strict=True):
             graph.add(side)
             results.append([graph.found(side.results[at]) for at in kept])
-        call = self._call(
-            branch, torch.ops.higher_order.cond, list(map(_Graph._module, graphs, results)), {"line": branch.line}
-        )
+        notes = {"line": branch.line, "test": branch.test}
+        call = self._call(branch, torch.ops.higher_order.cond, list(map(_Graph._module, graphs, results)), notes)
         call.args = (condition, *call.args, tuple(operands))
         self._give(call, [branch.outputs[at] for at in kept])
 

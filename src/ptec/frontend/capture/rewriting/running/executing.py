@@ -111,7 +111,7 @@ class _Call:
         condition = chosen(explore(lambda: truth(self._piece(statement)()), self._variables))
 
         def side() -> None:
-            is_true = condition if isinstance(condition, bool) else active().decide(condition)
+            is_true = condition if isinstance(condition, bool) else active().decide(condition, statement.line)
             self.block(statement.body if is_true else statement.otherwise)
 
         side() if isinstance(condition, bool) else explore(side, self._variables, statement.live)

@@ -174,7 +174,9 @@ class _Exploration:
                 side.results = recorder.nodes_of(join.packed(number))
         outputs: list[Any] = []
         bodies: list[Block] = list(fork.sides)
-        recorder.add(Branch(fork.node.args[0], bodies, outputs, fork.node.meta, self._line))
+        site = fork.other_way[-1].site
+        test = "" if site is None else "whole" if isinstance(site, int) else "part"
+        recorder.add(Branch(fork.node.args[0], bodies, outputs, fork.node.meta, self._line, test))
         tensors, outputs[:] = new_tensors(join.carried)
         return join.unpacked(iter(tensors))
 
