@@ -15,7 +15,8 @@ _LIFETIME = 100  # Trials. PyTorch's caches grow with every export.
 _PROGRESS = 250
 
 
-def _quiet():
+def _start():
+    gc.set_threshold(50_000)  # Tracing makes many small objects, and few are garbage before it ends.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
@@ -23,7 +24,7 @@ def outcomes(seeds):
     """From a process of their own, since the runtime can abort or hang."""
     seeds = list(seeds)
     while seeds:
-        with multiprocessing.get_context("fork").Pool(1, _quiet, maxtasksperchild=_LIFETIME) as pool:
+        with multiprocessing.get_context("fork").Pool(1, _start, maxtasksperchild=_LIFETIME) as pool:
             while seeds:
                 seed = seeds.pop(0)
                 try:

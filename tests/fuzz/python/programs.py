@@ -41,7 +41,7 @@ _RESULT = "{0} + 0, {1} + 0, torch.tensor([k, m]), rows * 1, torch.stack(items),
 class _Writer:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.budget = self.random.randint(3, 12)
+        self.budget = self.random.randint(2, 8)
         self.names = 0
 
     def pick(self, *options):
@@ -136,7 +136,7 @@ class _Writer:
     def exit(self, scope):
         returns = "return " + _RESULT.format(self.tensor(scope), self.pick(*_TENSORS))
         in_loop = ("break", "break", "continue") if scope["in_loop"] else ()
-        return self.pick(returns, returns, *in_loop, *in_loop, "raise ValueError('no')")
+        return self.pick(*[returns, *in_loop] * 5, "raise ValueError('no')")
 
     def branch(self, scope, depth):
         lines = [f"if {self.test(scope)}:", *self.block(scope, depth, may_exit=True)]
@@ -153,7 +153,11 @@ class _Writer:
             ([f"for {index}, {row} in enumerate(x * 1):"], [index], [row]),
             ([f"for {index} in x[:, 0].long().tolist():"], [index], []),
             ([f"{index} = 0", f"while {index} < 3 and {self.test(scope)}:", f"    {index} += 1"], [index], []),
-            ([f"{index} = len(x)", "while True:", f"    {index} -= 2", f"    if {index} < 0:", "        break"], [], []),
+            (
+                [f"{index} = len(x)", "while True:", f"    {index} -= 2", f"    if {index} < 0:", "        break"],
+                [],
+                [],
+            ),
         ]
         head, integers, tensors = self.random.choice(heads)
         inner = {"integers": scope["integers"] + integers, "tensors": scope["tensors"] + tensors, "in_loop": True}
@@ -162,13 +166,13 @@ class _Writer:
 
     def block(self, scope, depth, may_exit=False):
         lines = []
-        for _ in range(self.random.randint(1, 3) if depth else 4):
+        for _ in range(self.random.randint(1, 2) if depth else 3):
             self.budget -= 1
             draw = self.random.random() if depth < 3 and self.budget > 0 else 1
-            if draw < 0.35:
+            if draw < 0.4:
                 lines += self.branch(scope, depth + 1)
             else:
-                lines += self.loop(scope, depth + 1) if draw < 0.55 else [self.simple(scope)]
+                lines += self.loop(scope, depth + 1) if draw < 0.7 else [self.simple(scope)]
         lines += [self.exit(scope)] if may_exit and self.random.random() < 0.4 else []
         return [f"    {line}" for line in lines]
 

@@ -5,7 +5,9 @@ import re
 import tempfile
 import traceback
 import warnings
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -75,9 +77,17 @@ def _judged(seed, path):
     return ("are warned of, and differ", "\n".join(said)) if is_warned and outcome != MATCHED else (outcome, detail)
 
 
+@contextmanager
+def _quickly(seed):
+    """Strict mode takes a quarter of the time to fail on nearly every program, so only some seeds try it."""
+    failing = mock.patch("torch.export._trace._strict_export", side_effect=NotImplementedError)
+    with failing if seed % 10 else nullcontext(), torch._dynamo.config.patch(fake_tensor_cache_enabled=False):
+        yield
+
+
 def trial(seed):
     """An outcome, which begins with FAIL if it is one, and its details."""
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad(), _quickly(seed):
         (path := Path(folder, f"random_program_{seed}.py")).write_text(source(seed))
         try:
             return _judged(seed, path)

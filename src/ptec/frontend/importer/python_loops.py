@@ -92,7 +92,9 @@ class _Loop:
                     for q in before
                 }
                 goes_on: Any = number_in(results[_GOES_ON])
-                turn = Turn(True if goes_on is None else goes_on, guards_in(block), self._definitions(block, before.values()))
+                turn = Turn(
+                    True if goes_on is None else goes_on, guards_in(block), self._definitions(block, before.values())
+                )
         finally:
             walker.is_trying = was_trying
         self._quantities = [quantity for quantity in self._quantities if after[quantity] is not None]

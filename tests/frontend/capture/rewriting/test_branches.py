@@ -185,6 +185,12 @@ def a_test_inside_a_bare_except(x):
     return x
 
 
+def sizes_under_three(x):
+    is_short, is_pair = x.shape[0] < 3, x.shape[0] == 2
+    y = x * x.shape[0] if is_short else x[-3:]
+    return y + 1 if is_short and not is_pair else y
+
+
 def a_single_row(x):
     if x.shape[0] == 1:
         return x * 100
@@ -214,6 +220,7 @@ def a_single_row(x):
         through_decorators,
         a_bound_from_the_branch,
         a_test_inside_a_bare_except,
+        sizes_under_three,
         a_single_row,
     ],
 )

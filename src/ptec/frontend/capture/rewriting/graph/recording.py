@@ -112,8 +112,12 @@ class Recorder:
         track_tensor_tree(tensor, proxy, constant=None, tracer=self.tracer)
         return tensor
 
+    @property
+    def assumed(self) -> list[sympy.Basic]:
+        return [assumption.condition for assumption in self._assumptions]
+
     def example_where(self, condition: sympy.Basic) -> Point | None:
-        return self.sizes.example_where(condition, [assumption.condition for assumption in self._assumptions])
+        return self.sizes.example_where(condition, self.assumed)
 
     def assume(self, condition: sympy.Basic = sympy.true) -> None:
         """Until the block ends. What tracing learns from then on of older sizes is checked here, and then forgotten."""

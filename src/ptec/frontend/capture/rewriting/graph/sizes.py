@@ -7,6 +7,7 @@ values must stand in for it.
 import math
 import random
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import sympy
@@ -23,6 +24,7 @@ Point = dict[sympy.Symbol, sympy.Integer]
 _NEARBY = 66
 _MOST_MIXTURES = 400
 _LEAST_TRACED = 2
+_MOST_SMALL = 4
 
 
 def conjuncts(condition: sympy.Basic) -> list[sympy.Basic]:
@@ -117,6 +119,19 @@ class Sizes:
             changes += [{symbol: pick(candidates[symbol]) for symbol in symbols} for pick in (min, max)]
             changes += [{symbol: choice(candidates[symbol]) for symbol in symbols} for _ in range(_MOST_MIXTURES)]
         return next((now | change for change in changes if _holds(conditions, now | change)), None)
+
+    def small_examples(self, symbols: set[sympy.Symbol]) -> Iterator[Point]:
+        """The example, with some of those sizes under 2 as far as their Dims allow."""
+        example: Point = self.env.backed_var_to_val
+        small = sorted(symbols & self.floors.keys(), key=str)[:_MOST_SMALL]
+        for values in product(
+            *([example[s], *map(sympy.Integer, range(self.floors[s], _LEAST_TRACED))] for s in small)
+        ):
+            yield example | dict(zip(small, values, strict=True))
+
+    def fails_when_small(self, fact: sympy.Basic, assumed: Sequence[sympy.Basic]) -> bool:
+        conditions = [sympy.Not(fact), *filter(self.is_of_inputs, assumed)]
+        return self.is_of_inputs(fact) and any(_holds(conditions, x) for x in self.small_examples(fact.free_symbols))
 
     def use_example(self, point: Point) -> None:
         self.has_changed |= not point.items() <= self.env.backed_var_to_val.items()

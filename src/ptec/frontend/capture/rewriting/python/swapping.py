@@ -11,13 +11,21 @@ from ptec.frontend.capture.rewriting.python.source import Key, definition_of, fi
 from ptec.frontend.capture.rewriting.python.translating import translated
 
 
-def _all_functions() -> list[FunctionType]:
-    """A frame does not tell its function. The collector lists no frozen object, as servers that fork have."""
-    was_frozen = gc.get_freeze_count() > 0
+def _functions_of(keys: set[Key]) -> list[FunctionType]:
+    """A frame does not tell its function, so the collector is asked."""
+    files = {key.filename for key in keys}
+    functions = (found for found in gc.get_objects() if type(found) is FunctionType)
+    return [f for f in functions if f.__code__.co_filename in files and Key.of(f.__code__) in keys]
+
+
+def _all_functions_of(keys: set[Key]) -> list[FunctionType]:
+    """It lists no frozen object, as a server that forks has."""
+    functions = _functions_of(keys)
+    if keys <= {Key.of(function.__code__) for function in functions} or not gc.get_freeze_count():
+        return functions
     gc.unfreeze()
-    functions = [found for found in gc.get_objects() if type(found) is FunctionType]
-    if was_frozen:
-        gc.freeze()
+    functions = _functions_of(keys)
+    gc.freeze()
     return functions
 
 
@@ -69,12 +77,10 @@ class Rewritten:
     @contextmanager
     def in_place(self) -> Iterator[None]:
         if self._keys and self._functions is None:
-            self._functions = _all_functions()
-        files = {key.filename for key in self._keys}
+            self._functions = _all_functions_of(self._keys)
         try:
             for function in self._functions or ():
-                if function.__code__.co_filename in files:
-                    self.adopt(function)
+                self.adopt(function)
             yield
         finally:
             while self._originals:

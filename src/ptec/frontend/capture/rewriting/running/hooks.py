@@ -113,6 +113,12 @@ def _log_guard(trace: Trace, original: Hook, frame: FrameType, *args: Any, **kwa
     original(*args, **kwargs)
 
 
+def _replace(trace: Trace, original: Hook, frame: FrameType, env: Any, symbol: Any, value: Any, cause: str) -> None:
+    """To PyTorch, a size under 3 is 2."""
+    if not (symbol in trace.recorder.sizes.floors and value == 2 and "singleton" in cause):
+        original(env, symbol, value, cause)
+
+
 def _guard_int(trace: Trace, original: Hook, frame: FrameType, node: SymNode, *place: Any) -> Any:
     """Outside any branch, export itself reports a size that is fixed."""
     expr = node.expr
@@ -171,6 +177,7 @@ def _hooks() -> Iterator[tuple[Any, str, Hook]]:
     yield SymNode, "guard_bool", _guard_bool
     yield SymNode, "guard_int", _guard_int
     yield ShapeEnv, "_log_guard", _log_guard
+    yield ShapeEnv, "_set_replacement", _replace
     yield from ((module, "open", _open) for module in (builtins, io))
 
 

@@ -82,7 +82,7 @@ def _sliced(tensor: torch.Tensor, axis: int, window: slice) -> torch.Tensor:
     is_of_inputs = is_symbolic(size) and active().recorder.sizes.is_of_inputs(size.node.expr)  # type: ignore[attr-defined]
     for end in (start, stop) if is_of_inputs else ():
         if isinstance(end, int) and end < -2:  # PyTorch would demand the example's answer of every call.
-            active().decide(size + end > 0)
+            active().decide(size + end >= 0)
     view: torch.Tensor = torch.ops.aten.slice(
         tensor, axis, start, stop, 1 if window.step is None else number(window.step)
     )

@@ -20,7 +20,7 @@ from ptec.frontend.capture.rewriting.python.statements import Live
 from ptec.frontend.capture.rewriting.running.forms import Choice, chosen
 from ptec.frontend.capture.rewriting.running.heap import Heap, Place, Special
 from ptec.frontend.capture.rewriting.running.joining import Changes, Join, Sample, Variables, new_tensors, within
-from ptec.frontend.capture.rewriting.running.layout import Outside, Unread
+from ptec.frontend.capture.rewriting.running.layout import Outside
 from ptec.frontend.capture.rewriting.running.trace import ACTIVE, Decision, Fork, Path, Trace, active
 from ptec.frontend.capture.rewriting.stops import Certain
 

@@ -1,7 +1,6 @@
 """Comparisons that go the other way at a size of 0 or 1, which PyTorch would decide as if there were no such size."""
 
 from collections.abc import Callable
-from itertools import product
 from typing import Any
 
 import sympy
@@ -10,8 +9,6 @@ import torch
 from ptec.frontend.capture.rewriting.running.forms import boxed
 from ptec.frontend.capture.rewriting.running.trace import active
 
-_MOST_COMBINED = 4
-
 
 def _expr(number: Any) -> sympy.Expr:
     return number.node.expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
@@ -19,13 +16,10 @@ def _expr(number: Any) -> sympy.Expr:
 
 def _turns_when_small(left: Any, compare: Callable[[Any, Any], Any], right: Any) -> bool:
     sizes, sides = active().recorder.sizes, (_expr(left), _expr(right))
-    symbols = sorted((sides[0] - sides[1]).free_symbols & sizes.floors.keys(), key=str)[:_MOST_COMBINED]
-    if not symbols or not all(map(sizes.is_of_inputs, sides)):
+    if not all(map(sizes.is_of_inputs, sides)):
         return False
-    example = sizes.env.backed_var_to_val
     answers = set()
-    for values in product(*({example[s], *map(sympy.Integer, range(sizes.floors[s], 2))} for s in symbols)):
-        point = example | dict(zip(symbols, values, strict=True))
+    for point in sizes.small_examples((sides[0] - sides[1]).free_symbols):
         try:
             answers.add(bool(compare(*(side.xreplace(point) for side in sides))))
         except (ZeroDivisionError, TypeError):

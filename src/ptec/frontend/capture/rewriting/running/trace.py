@@ -178,12 +178,18 @@ class Trace:
         path = self.paths[-1]
         if len(path.made) < len(path.forced):
             decision = self._repeat(path.forced[len(path.made)], condition, site)
-        elif (answer := self.settled(condition)) is not None:
+        elif (answer := self.settled(condition)) is not None and self._turns_when_small(condition, answer):
+            decision = self._fork(path, opaque(condition), site)
+        elif answer is not None:
             decision = Decision(site, answer, is_open=False)
         else:
             decision = self._fork(path, exact(condition), site)
         path.made.append(decision)
         return decision.answer
+
+    def _turns_when_small(self, condition: torch.SymBool, answer: bool) -> bool:
+        expr = condition.node.expr
+        return self.recorder.sizes.fails_when_small(expr if answer else sympy.Not(expr), self.recorder.assumed)
 
     def _repeat(self, decision: Decision, condition: torch.SymBool, site: Any) -> Decision:
         if decision.site != site:
@@ -218,11 +224,14 @@ def _has_floats(condition: torch.SymBool) -> bool:
     return not all(symbol.is_integer for symbol in condition.node.expr.free_symbols)
 
 
-def exact(condition: Any) -> Any:
-    """The same condition, in a form that algebra cannot simplify as if there were no NaN."""
-    if isinstance(condition, torch.SymBool) and _has_floats(condition):
-        return torch.scalar_tensor(condition, dtype=torch.bool).item()  # type: ignore[arg-type]
-    return condition
+def opaque(condition: torch.SymBool) -> Any:
+    """The same condition, in a form that PyTorch cannot reason about."""
+    return torch.scalar_tensor(condition, dtype=torch.bool).item()  # type: ignore[arg-type]
+
+
+def exact(condition: torch.SymBool) -> Any:
+    """Algebra would simplify a test of floats as if there were no NaN."""
+    return opaque(condition) if _has_floats(condition) else condition
 
 
 ACTIVE: ContextVar[Trace | None] = ContextVar("trace", default=None)
