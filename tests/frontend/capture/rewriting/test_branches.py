@@ -322,6 +322,7 @@ def test_results_of_two_kinds_are_warned_of_and_guarded():
 
 def test_the_program_runs_in_pytorch_and_outlasts_saving(tmp_path):
     def model(x):
+        assert x.isfinite().all()
         scale, kept = float(x[0, 0]), []
         for row in x:
             if row.sum() > 0:

@@ -125,7 +125,7 @@ class _Graph:
             if item not in self._outline.live and not (isinstance(item, Check) and self._can_check(item)):
                 continue
             if isinstance(item, fx.Node) and item.op == "call_function" and item.target is not given:
-                self._copy(item)
+                self._add_node(item)
             elif isinstance(item, Check):
                 self._check(item)
             elif isinstance(item, Branch):
@@ -133,19 +133,36 @@ class _Graph:
             elif isinstance(item, Loop):
                 self._loop(item)
 
+    def _add_node(self, node: fx.Node) -> None:
+        try:
+            self._copy(node)
+        except _Unseen:
+            if node.target is not torch.ops.aten.sym_size.int:
+                raise
+            # The size of a tensor in a block that has ended. `found` computes it, if it is needed.
+
     def _can_check(self, check: Check) -> bool:
         return all(node in self._outline.live for node in self._outline.binders.of(check.condition))
 
+    def _call_on_scalars(self, function: Any, like: dict[str, Any], *operands: Any) -> fx.Node:
+        return _described(self.graph.call_function(function, operands), like, val=function(*map(_value, operands)))
+
+    def _respelled(self, condition: Any, like: dict[str, Any]) -> Any:
+        """The importer takes some checks of `n >= 2` for export's own. And PyTorch cannot load a saved check that
+        fixes a boolean."""
+        if getattr(condition, "target", None) is operator.ge:
+            return self._call_on_scalars(operator.le, like, *condition.args[::-1])
+        formula = formula_of(condition) if isinstance(condition, fx.Node) else None
+        if formula is not None and any(map(self._outline.binders.is_boolean, formula.free_symbols)):
+            return self._call_on_scalars(
+                operator.lt, like, 0, self._call_on_scalars(torch.sym_ite, like, condition, 1, 0)
+            )
+        return condition
+
     def _check(self, check: Check) -> None:
-        """The importer takes some checks of the form `n >= 2` for export's own, so this form is avoided."""
         fact = check.condition
-        if isinstance(fact, fx.Node):
-            condition = self.found(fact)
-        else:
-            condition = self._computed(fact.reversed if isinstance(fact, sympy.GreaterThan) else fact, check.meta)
-        if isinstance(condition, fx.Node) and condition.target is operator.ge:
-            turned = self.graph.call_function(operator.le, condition.args[::-1])
-            condition = _described(turned, check.meta, val=_value(condition))
+        found = self.found(fact) if isinstance(fact, fx.Node) else self._computed(fact, check.meta)
+        condition = self._respelled(found, check.meta)
         checked = self.graph.call_function(ASSERT, (condition, check.message))
         _described(checked, check.meta, val=None, custom={WRITTEN_IN_PYTHON: True})
 

@@ -50,6 +50,9 @@ class Binders:
     def knows(self, expr: sympy.Basic) -> bool:
         return bool(expr.free_symbols <= self.by_symbol.keys())
 
+    def is_boolean(self, symbol: sympy.Symbol) -> bool:
+        return symbol in self.by_symbol and isinstance(self.by_symbol[symbol].node.meta.get("val"), torch.SymBool)
+
     def of(self, expr: sympy.Basic) -> list[fx.Node]:
         return [self.by_symbol[symbol].node for symbol in expr.free_symbols if symbol in self.by_symbol]
 
