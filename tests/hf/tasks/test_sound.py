@@ -124,6 +124,8 @@ def test_a_sample_becomes_the_calls_that_an_app_would_make(ptec):  # noqa: F811
     saved("whisper", transformers.WhisperFeatureExtractor(chunk_length=1))
     source = hf.load("tiny", max_length=4)
     (first, features), *steps = source._calls_for(Path(clip(tones(0.5))))
+    kept = [x for name, x in source.methods["text_decoder"].state_dict.items() if name.startswith("state.")]
+    assert [bool(x.any()) for x in kept] == [False] * 4
     method = Loaded(compiled(source.methods))
     assert_same(method.run("mel", torch.from_numpy(tones(0.5))), list(features))
     assert (first, [int(position) for _, (_, _, position) in steps]) == ("encoder", [0, 1, 2, 3])

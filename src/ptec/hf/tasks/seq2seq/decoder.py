@@ -1,5 +1,6 @@
 """The method `text_decoder`, as ExecuTorch's speech runner calls it."""
 
+import copy
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -63,10 +64,11 @@ class Decoder(nn.Module):
             yield Trial(METHOD, (token, encoded, position), [self.steering(logits[:, at : at + 1], token, position)])
 
     def greedy_calls(self, encoded: Tensor) -> Iterator[tuple[str, Call]]:
-        token = self.start
+        # With state of its own, since the exported program shares these buffers, and a file stores no zeros.
+        own, token = copy.deepcopy(self, {id(self.model): self.model}), self.start
         for at in range(self.state.max_length):
             call = torch.tensor([[token]]), encoded, torch.tensor([at])
-            token = int(self(*call).argmax())
+            token = int(own(*call).argmax())
             yield METHOD, call
             if token in self.ends:
                 return
