@@ -157,7 +157,19 @@ class Symbols:
             if trial.knows(check) and isinstance(check, sympy.Rel):
                 least, most = solved(trial.convert(check), probe)
                 lo, hi = max(lo, least), min(hi, most)
-        return lo, hi
+        return lo, hi if hi < math.inf else self._factor_limit(unknown)
+
+    def _factor_limit(self, unknown: sympy.Symbol) -> Any:
+        """In `height * width + rest == rows`, no factor passes `rows`, unless another is 0 and the piece is empty."""
+        limits = [math.inf]
+        for check in (c for c in self.checks if isinstance(c, sympy.Eq) and unknown in c.free_symbols):
+            for total, pieces in (check.args, check.args[::-1]):
+                symbols = pieces.free_symbols
+                are_sizes = all(s in self.ranges and self.ranges[s].lower >= 0 for s in symbols)
+                is_sum = symbols and pieces.is_polynomial() and min(sympy.Poly(pieces, *symbols).coeffs()) > 0
+                if unknown in symbols and self.knows(total) and are_sizes and is_sum:
+                    limits.append(shapes.upper(self.convert(total)))
+        return min(limits)
 
 
 def solved(condition: Condition, unknown: Expr) -> tuple[Any, Any]:

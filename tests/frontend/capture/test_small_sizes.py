@@ -65,10 +65,14 @@ DIFFERENT = {
 
 
 @pytest.mark.parametrize("name", DIFFERENT)
-def test_another_result_at_a_small_size_is_warned_about_where_it_cannot_be_rewritten(name):
+def test_another_result_at_a_small_size_is_mended_or_warned_about(name):
     model, size = DIFFERENT[name]
-    with pytest.warns(PtecWarning, match=rf"test_small_sizes.py:\d+ goes .* size of {size} .*path, (and gives|where)"):
-        exported(model, (torch.ones(12, 3),), DIMS)
+    if name == "branch":  # The bodies of torch.cond are not rewritten.
+        with pytest.warns(PtecWarning, match=rf"test_small_sizes.py:\d+ goes .* size of {size} .*path, and gives"):
+            exported(model, (torch.ones(12, 3),), DIMS)
+        return
+    with no_warning():
+        check(model, torch.randn(12, 3), torch.randn(size, 3), torch.randn(size, 1), dims=DIMS, backends=["portable"])
 
 
 def test_a_function_that_tests_a_small_size_gets_a_branch_or_a_guard():

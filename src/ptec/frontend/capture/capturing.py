@@ -182,6 +182,10 @@ class Capturing:
 
         latest = capture
         with suppress(PtecError):
+            if (
+                self._is_strict and not capture.is_rewritten and faults(capture)
+            ):  # It does not tell whose tests they are.
+                latest = self._rewritten()
             while self._rewriting.add(code for finding in faults(latest) for code in finding.codes):
                 latest = self._rewritten(carries_attributes=capture.carries_attributes)
                 latest = self._with_state(latest) if latest.forgets else latest

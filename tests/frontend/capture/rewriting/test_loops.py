@@ -218,6 +218,15 @@ def test_loops_match_eager(model):
     agrees(model)
 
 
+def test_sizes_from_data_are_bounded_by_the_size_that_they_add_up_to():
+    def model(x, grids):
+        places = [torch.arange(height)[:, None].expand(height, width).flatten() for height, width in grids.tolist()]
+        return x + torch.cat(places)[:, None]
+
+    grids = torch.tensor([[[1, 2], [2, 1]], [[12, 1], [0, 3]], [[2, 3], [1, 1]]])
+    agrees(model, *zip(rows(4, 12, 7), grids, strict=True), dims=[{0: ROWS}, None])
+
+
 def test_a_loop_may_make_no_turns():
     def model(x):
         total, kept = x.new_ones(3), [x.new_zeros(3)]

@@ -14,6 +14,7 @@ from torch import fx
 from torch.export import ExportedProgram, _trace
 
 from ptec.frontend.capture.rewriting.graph.outlining import outline
+from ptec.frontend.capture.rewriting.graph.symbols import symbols_of
 from ptec.frontend.capture.rewriting.python.source import described, is_authors
 from ptec.frontend.capture.rewriting.python.swapping import Rewritten
 from ptec.frontend.capture.rewriting.results import returned
@@ -27,6 +28,7 @@ from ptec.frontend.capture.rewriting.running.trace import ACTIVE, Plan, Trace
 from ptec.frontend.capture.rewriting.state import Attributes
 from ptec.frontend.capture.rewriting.stops import Again, Refusal
 from ptec.frontend.capture.undoing import keeping_generators
+from ptec.frontend.graphs import all_nodes
 
 _DEEPEST = 20_000  # Each statement that is open takes several of Python's frames.
 
@@ -50,6 +52,13 @@ def _culprit(error: Exception) -> list[CodeType]:
     """The function that gave an operator a symbolic value which it cannot take, if that is the error."""
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     return [code for code in codes if is_authors(code.co_filename)][-1:] if "Sym" in str(error) else []
+
+
+def _drop_unused_ranges(program: ExportedProgram) -> None:
+    """Those of the passes that were dropped. PyTorch would warn of each as it loads the program."""
+    used = {symbol for node in all_nodes(program.graph_module) for symbol in symbols_of(node)}
+    for size in [size for size in program.range_constraints if not size.free_symbols <= used]:
+        del program.range_constraints[size]
 
 
 class Rewriting:
@@ -127,7 +136,9 @@ class Rewriting:
             stack.enter_context(self._plan.rewritten.in_place())
             stack.enter_context(_forwarding(model, self._forward(model.forward)))
             stack.enter_context(mock.patch.object(_trace, "apply_runtime_assertion_pass", self._outlined))
-            return self._export()
+            program = self._export()
+        _drop_unused_ranges(program)
+        return program
 
     def _with_enough_rewritten(self) -> ExportedProgram:
         while True:

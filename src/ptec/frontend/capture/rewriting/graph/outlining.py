@@ -185,6 +185,11 @@ class _Graph:
             taken = self.graph.call_function(operator.getitem, (call, at))
             self._nodes[output] = _described(taken, call.meta, val=_value(output))
 
+    def _filler(self, like: dict[str, Any]) -> fx.Node:
+        """PyTorch cannot load a saved branch that gives nothing."""
+        node = self.graph.call_function(torch.ops.aten.scalar_tensor.default, (0,), {"dtype": torch.float32})
+        return _described(node, like, val=self._outline.example_tensor(torch.float32))
+
     def _branch(self, branch: Branch) -> None:
         kept = [at for at, output in enumerate(branch.outputs) if output in self._outline.live]
         condition = self.found(branch.control)
@@ -193,11 +198,11 @@ class _Graph:
         results = []
         for graph, side in zip(graphs, branch.bodies, strict=True):
             graph.add(side)
-            results.append([graph.found(side.results[at]) for at in kept])
+            results.append([graph.found(side.results[at]) for at in kept] or [graph._filler(branch.meta)])
         notes = {"line": branch.line, "test": branch.test}
         call = self._call(branch, torch.ops.higher_order.cond, list(map(_Graph._module, graphs, results)), notes)
         call.args = (condition, *call.args, tuple(operands))
-        self._give(call, [branch.outputs[at] for at in kept])
+        self._give(call, [branch.outputs[at] for at in kept] or results[0])
 
     def _loop(self, loop: Loop) -> None:
         [block] = loop.bodies

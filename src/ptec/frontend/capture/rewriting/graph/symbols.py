@@ -26,6 +26,12 @@ def formula_of(node: fx.Node) -> sympy.Basic | None:
     return value.node._expr if isinstance(value, SYMBOLIC) else None
 
 
+def symbols_of(node: fx.Node) -> set[sympy.Symbol]:
+    value = node.meta.get("val")
+    numbers = [n for n in (value.shape if isinstance(value, torch.Tensor) else [value]) if isinstance(n, SYMBOLIC)]
+    return {symbol for n in numbers for expr in (n.node.expr, n.node._expr) for symbol in expr.free_symbols}
+
+
 class Binders:
     """`nodes` are in the order in which they run."""
 
@@ -58,10 +64,7 @@ class Binders:
 
     def of_node(self, node: fx.Node) -> list[fx.Node]:
         """The importer reads the sizes that a node records."""
-        value = node.meta.get("val")
-        numbers = value.shape if isinstance(value, torch.Tensor) else [value]
-        formulas = [expr for n in numbers if isinstance(n, SYMBOLIC) for expr in (n.node.expr, n.node._expr)]
-        return [binder for formula in formulas for binder in self.of(formula)]
+        return [self.by_symbol[symbol].node for symbol in symbols_of(node) if symbol in self.by_symbol]
 
     def computed(self, expr: sympy.Basic, graph: fx.Graph, find: Callable[[fx.Node], fx.Node]) -> Any:
         """Appends the nodes to `graph`. `find` gives a binder as that graph has it."""

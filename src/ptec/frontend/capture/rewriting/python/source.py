@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from pathlib import PurePath
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -85,15 +85,27 @@ def first_line(tree: ast.FunctionDef) -> int:
     return min([tree.lineno, *(decorator.lineno for decorator in tree.decorator_list)])
 
 
-def _search(node: ast.AST, key: Key, around: tuple[ast.FunctionDef | ast.ClassDef, ...]) -> Definition | None:
+def _as_def(node: ast.Lambda) -> ast.FunctionDef:
+    tree: Any = ast.parse("def _(): pass").body[0]
+    tree.name, tree.args, tree.body = "<lambda>", node.args, [ast.copy_location(ast.Return(node.body), node.body)]
+    return ast.copy_location(tree, node)  # type: ignore[no-any-return]
+
+
+def _definitions(node: ast.AST, key: Key, around: tuple[ast.FunctionDef | ast.ClassDef, ...]) -> Iterator[Definition]:
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.FunctionDef) and (first_line(child), child.name) == (key.line, key.name):
-            return Definition(child, around)
-        if not isinstance(child, ast.expr) and key.line <= (getattr(child, "end_lineno", None) or key.line):
+        tree = _as_def(child) if isinstance(child, ast.Lambda) else child
+        if isinstance(tree, ast.FunctionDef) and (first_line(tree), tree.name) == (key.line, key.name):
+            yield Definition(tree, around)
+        if key.line <= (getattr(child, "end_lineno", None) or key.line):
             inner = (*around, child) if isinstance(child, ast.FunctionDef | ast.ClassDef) else around
-            if found := _search(child, key, inner):
-                return found
-    return None
+            yield from _definitions(child, key, inner)
+
+
+@lru_cache(maxsize=256)
+def _search(module: ast.Module, key: Key) -> Definition | None:
+    """Lambdas that share a line cannot be told apart."""
+    found = list(_definitions(module, key, ()))
+    return found[0] if len(found) == 1 else None
 
 
 def _operands(code: CodeType) -> list[str]:
@@ -126,17 +138,17 @@ def _is_current(code: CodeType) -> bool:
 
 
 def definition_of(code: CodeType) -> Definition | None:
-    """None for a lambda, a generator, a function that looks at its own frame, or one whose source is gone."""
+    """None for a generator, a function that looks at its own frame, or one whose source is gone."""
     if code.co_flags & _SUSPENDS:
         return None
-    found = _search(_tree(code.co_filename), Key.of(code), ())
+    found = _search(_tree(code.co_filename), Key.of(code))
     names = {node.id for node in ast.walk(found.tree) if isinstance(node, ast.Name)} if found else set()
     return found if found and names.isdisjoint(_NEEDS_ITS_FRAME) and _is_current(code) else None
 
 
 def has_source(code: CodeType) -> bool:
     is_expression = code.co_name.startswith("<") and bool(linecache.getlines(code.co_filename))
-    found = _search(_tree(code.co_filename), Key.of(code), ())
+    found = _search(_tree(code.co_filename), Key.of(code))
     return is_expression or bool(found and _is_current(code))
 
 
