@@ -115,10 +115,14 @@ def numbers_and_nan(x):
     return torch.tensor(kind), x * math.sqrt(abs(float(x[0, 1])))
 
 
+def _by_identity(flag):
+    return 16 if flag is False else 32
+
+
 def flags_tested_with_is(x):
     flag = bool(x.sum() > 0)
     count = int(x[0].argmax())
-    return x + (1 if flag is True else 2) + (4 if isinstance(count, int) else 8)
+    return x + (1 if flag is True else 2) + (4 if isinstance(count, int) else 8) + _by_identity(flag)
 
 
 def a_flag_for_an_operator(x):

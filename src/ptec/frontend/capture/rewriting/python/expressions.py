@@ -75,6 +75,7 @@ class Expressions(ast.NodeTransformer):
         for keyword in node.keywords:
             if keyword.arg and not isinstance(keyword.value, ast.Constant):
                 keyword.value = ast.copy_location(helper("decided", keyword.value), keyword.value)
+        node.args = [ast.copy_location(helper("decided", x), x) if isinstance(x, ast.Name) else x for x in node.args]
         node.func = ast.copy_location(helper("symbolic", node.func), node)
         return node
 

@@ -18,7 +18,7 @@ from ptec.frontend.capture.rewriting.graph.blocks import Block, Branch, Check
 from ptec.frontend.capture.rewriting.python.source import catches_errors, described, is_authors, is_models
 from ptec.frontend.capture.rewriting.python.statements import Live
 from ptec.frontend.capture.rewriting.running.forms import Choice, chosen
-from ptec.frontend.capture.rewriting.running.heap import Heap, Place, Special
+from ptec.frontend.capture.rewriting.running.heap import Heap, Place, is_same
 from ptec.frontend.capture.rewriting.running.joining import Changes, Join, Sample, Variables, new_tensors, within
 from ptec.frontend.capture.rewriting.running.layout import Outside
 from ptec.frontend.capture.rewriting.running.trace import ACTIVE, Decision, Fork, Path, Trace, active
@@ -55,14 +55,7 @@ def _message(error: Exception) -> str:
     return f"the model raises {type(error).__name__} at {place}: {words}".removesuffix(": ")
 
 
-def refuse_lasting_effects(trace: Trace, heap: Heap) -> None:
-    """For code that has run under a condition or in a loop."""
-    for place in trace.shared.changes():
-        name = f"the {type(place.holder).__name__}" if place.key is Special.WHOLE else repr(place.key)
-        trace.refuse(
-            f"{name}, which a global, a class or a closure holds, is changed under a condition or in a loop that "
-            "depends on data or on a dynamic size. A file cannot do that. Keep it in a variable or in an attribute."
-        )
+def _refuse_moved_streams(trace: Trace, heap: Heap) -> None:
     if (stream := heap.moved_stream() or trace.shared.moved_stream()) is not None:
         trace.refuse(
             f"a {type(stream).__name__} is written or advanced under a condition or in a loop that depends on data or "
@@ -91,13 +84,17 @@ class _Exploration:
 
     def _run_once(self, path: Path) -> Exception | None:
         trace, choosing = self._trace, self._trace.choosing
+        watched = trace.plan.watched
+        before = watched and watched.get()
         trace.paths.append(path)
         try:
             with path.sides:
                 self.result.put(self._run())
                 trace.line = self._line
                 if trace.depth:
-                    refuse_lasting_effects(trace, self.heap)
+                    _refuse_moved_streams(trace, self.heap)
+                if watched and trace.depth and not is_same(before, watched.get()):
+                    trace.writing_line = trace.writing_line or trace.line
         except Exception as error:  # The model's own code runs here, and may raise anything.
             if not path.forks and not path.forced:
                 raise

@@ -20,7 +20,7 @@ from ptec.frontend.capture.rewriting.graph.sizes import conjuncts
 from ptec.frontend.capture.rewriting.graph.writes import changes_older_tensor
 from ptec.frontend.capture.rewriting.python.source import described, frames_from, has_source, is_authors, is_models
 from ptec.frontend.capture.rewriting.python.swapping import Rewritten
-from ptec.frontend.capture.rewriting.running.heap import Heap
+from ptec.frontend.capture.rewriting.running.heap import Heap, Place, Special, is_same
 from ptec.frontend.capture.rewriting.stops import Again, Refusal, Stop
 
 _MOST_FORKS = 4000
@@ -33,6 +33,7 @@ class Plan:
     rewritten: Rewritten
     # Paths that leave different constants, or different tensors from before them, then stay apart.
     keeps_apart: bool = False
+    watched: Place | None = None  # It is changed where it must not be.
 
 
 class Decision(NamedTuple):
@@ -68,6 +69,7 @@ class Trace:
         self._outermost: FrameType | None = None
         self.recorder = Recorder(lambda: self.line)
         self.attributes: set[int] = set()  # The ids of the modules' dictionaries.
+        self.writing_line = ""  # The first that changes the place which the plan watches.
         self.paths: list[Path] = []
         self.line = line
         self.forgotten = False  # Whether a changed attribute was put back unseen.
@@ -148,13 +150,31 @@ class Trace:
         """Code that may run no times, or many."""
         if not self.depth:
             self.shared.renew()
+        before = self.shared.changes() if self.depth else {}
         self.depth += 1
         try:
             with self.recorder.inside(block):
                 self.recorder.assume(condition)
                 yield
+            self._refuse_shared_changes(before)
         finally:
             self.depth -= 1
+
+    def _refuse_shared_changes(self, before: dict[Place, Any]) -> None:
+        """One more trace finds the line that makes the change."""
+        after = self.shared.changes()
+        changed = (place for place in before | after if not is_same(before.get(place, self), after.get(place, self)))
+        if (place := next(changed, None)) is None:
+            return
+        if self.plan.watched is None:
+            self.plan.watched = place
+            self.end(Again())
+        self.line = self.writing_line or self.line
+        name = f"the {type(place.holder).__name__}" if place.key is Special.WHOLE else repr(place.key)
+        self.refuse(
+            f"{name}, which a global, a class or a closure holds, is changed under a condition or in a loop that "
+            "depends on data or on a dynamic size. A file cannot do that. Keep it in a variable or in an attribute."
+        )
 
     def is_two_sided(self, condition: torch.SymBool) -> bool:
         """Whether there are sizes to trace each side with."""
