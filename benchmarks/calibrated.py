@@ -98,27 +98,29 @@ def compare_quality(peer: LlamaCpp, model: Any, tokenizer: Any, chart: Path | No
         draw(series, chart)
 
 
-def _our_rate(runner: LanguageModel, length: int, start: int) -> float:
+def _our_rate(run: engines.Runner, length: int, start: int) -> float:
     """As llama-bench does: the best of three, each of one chunk or of 16 steps."""
     steps, best = 16 if length == 1 else 1, 0.0
+    calls = [(torch.arange(100, 100 + length)[None], torch.tensor([start + step])) for step in range(steps)]
     for _ in range(3):
         began = time.process_time()
-        for step in range(steps):
-            runner.logits(list(range(100, 100 + length)), start + step)
+        for call in calls:
+            run(call)
         best = max(best, steps * length / (time.process_time() - began))
     return best
 
 
 def compare_speed(peer: LlamaCpp) -> None:
     """In turns. llama.cpp gets the better of its two forms of attention in each column."""
-    runner = LanguageModel(our_file(peer.folder, BUDGETS[0]))
-    runner.logits(list(range(max(STARTS))), 0)
+    run = engines.load_pte(our_file(peer.folder, BUDGETS[0]))
+    for start in range(0, max(STARTS), CHUNK_LENGTH):
+        run((torch.arange(start, start + CHUNK_LENGTH)[None], torch.tensor([start])))
     columns = [(length, start) for length in (CHUNK_LENGTH, 1) for start in STARTS]
     ours, theirs = dict.fromkeys(columns, 0.0), dict.fromkeys(columns, 0.0)
     for flash in (False, True):
         rates = peer.rates("Q4_0", CHUNK_LENGTH, STARTS, flash)
         theirs = {column: max(theirs[column], rates[column]) for column in columns}
-        ours = {column: max(ours[column], _our_rate(runner, *column)) for column in columns}
+        ours = {column: max(ours[column], _our_rate(run, *column)) for column in columns}
     titles = (f"{'Decode' if length == 1 else 'Prefill'} at {start:,}" for length, start in columns)
     print(f"| Tokens a second | {' | '.join(titles)} |\n|---{'|--:' * len(columns)}|")
     for name, row in ((f"ptec auto, {BUDGETS[0]} MB", ours), ("llama.cpp Q4_0", theirs)):
