@@ -4,7 +4,7 @@ Six small depthwise filters evaluate each run of six pixels at the points 0, 1, 
 along the other axis follow, and sums of their results give four pixels. Transforming both axes would save more
 multiplications, but loses them again in moving data, and rounds worse.
 
-It assumes that the sums are rounded anyway, since they come out about four times less exact, and that the input is
+It assumes that the sums are rounded anyway, since they come out a little less exact, and that the input is
 finite, since terms from up to three pixels away must cancel.
 """
 
