@@ -21,9 +21,11 @@ from ptec.backends.table import backend_that_calls
 from ptec.checking.comparison import file_difference, run_file
 from ptec.checking.difference import difference, result_difference
 from ptec.checking.eager import Call, Eager
+from ptec.checking.sides import COND, WHILE
 from ptec.checking.sizes import file_bounds, placeholders
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
+from ptec.frontend.graphs import python_notes
 from ptec.frontend.origins import origin_of
 from ptec.pte import external
 from ptec.recipes import Recipe
@@ -37,6 +39,12 @@ class Probe(NamedTuple):
     node: fx.Node
 
 
+def _is_a_loops_own(node: fx.Node) -> bool:
+    """The flag and the index that a captured loop carries first, which a file need not keep."""
+    loop, position = node.args if node.target is operator.getitem else (None, None)
+    return isinstance(loop, fx.Node) and loop.target is WHILE and bool(python_notes(loop)) and position in (0, 1)
+
+
 def _probes(model: Model) -> list[Probe]:
     return [
         Probe(name, node)
@@ -44,6 +52,7 @@ def _probes(model: Model) -> list[Probe]:
         for node in program.graph.nodes
         if node.op == "call_function" and getattr(node.meta.get("val"), "dtype", None) in _SHOWABLE
         if "empty" not in str(node.target)  # Its contents are arbitrary.
+        if not _is_a_loops_own(node)
     ]
 
 
@@ -61,6 +70,7 @@ def _exposing(program: ExportedProgram, nodes: Sequence[fx.Node]) -> ExportedPro
     added = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in copies]
     signature, exposed = program.graph_signature, copy.copy(program)
     exposed._graph_module = fx.GraphModule(program.graph_module, graph)
+    exposed._graph_module.meta = dict(program.graph_module.meta)
     exposed._graph_signature = ExportGraphSignature(signature.input_specs, [*signature.output_specs, *added])
     return exposed
 
@@ -114,7 +124,10 @@ class _Search:
             return next(filter(None, found), "")
 
     def _in_call(self, session: Session, eager: Eager, call: Call, nodes: list[fx.Node]) -> str:
-        want = eager.call(call)
+        try:
+            want = eager.call(call)
+        except Exception as error:  # An operator of the graph may raise anything.
+            raise PtecError(f"PyTorch cannot run the exported graph: {str(error).partition(chr(10))[0]}") from error
         if not nodes:
             problem = file_difference(session, call, want, self.tolerance).problem
             return problem and f"In {call.method}, {problem}"
@@ -140,6 +153,8 @@ class _Search:
 
 def _described(node: fx.Node) -> str:
     call = node.all_input_nodes[0] if node.target is operator.getitem else node
+    if isinstance(notes := python_notes(call), dict):
+        return f"the {'branch' if call.target is COND else 'loop'} at {notes['line']}"
     return f"{str(call.target).removesuffix('.default')} {origin_of(call)}"
 
 

@@ -22,6 +22,7 @@ from ptec.shapes import Expr
 Sizes = dict[Expr, int]
 
 _SEARCH = 3000
+_SCATTERED = 64
 
 
 def placeholders(program: ExportedProgram) -> dict[str, Any]:
@@ -86,6 +87,18 @@ class SizeSpace:
         middle = {s: max(lo, (lo + hi + 1) // 2 - index) for index, (s, (lo, hi)) in enumerate(ranges)}
         smallest, largest = ({s: ends[end] for s, ends in ranges} for end in (0, 1))
         return [("smallest", smallest), ("largest", largest), ("middle", middle)]
+
+    def scattered(self) -> Iterator[Sizes]:
+        """Allowed sizes from all over their ranges. Half are small, where tests of a size mostly turn."""
+        generator, seen = random.Random(0), set()
+        for attempt in range(_SCATTERED if self.ranges else 0):
+            ends = {s: (lo, hi if attempt % 2 else min(hi, lo + 8)) for s, (lo, hi) in self.ranges.items()}
+            sizes = next(self.near({s: generator.randint(*pair) for s, pair in ends.items()}), None)
+            if sizes is None:
+                return
+            if (key := tuple(sizes.values())) not in seen:
+                seen.add(key)
+                yield sizes
 
     def near(self, target: Sizes) -> Iterator[Sizes]:
         """Allowed sizes, from `target` itself to ones ever further from it."""

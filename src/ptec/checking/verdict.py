@@ -15,6 +15,7 @@ from ptec.checking.comparison import Outcome, compare
 from ptec.checking.difference import quantized_tolerance
 from ptec.checking.locating import explain
 from ptec.checking.quality import cost_line
+from ptec.checking.reaching import Reach
 from ptec.errors import PtecError
 from ptec.frontend import Bounds
 from ptec.pte.text import count_text, printable
@@ -69,7 +70,8 @@ def judge(
         say(f"The tolerance is {tolerance}, since {reason}.")
     against = f"{source} on {cpu}" if cpu else source
     show_step("Comparing")
-    outcomes = _until_a_difference(compare(session, model, bounds, tolerance, recipe), say)
+    reach = Reach(model, shares_state=session.shares_state)
+    outcomes = _until_a_difference(compare(session, model, bounds, tolerance, recipe, reach), say)
     calls = [outcome.call for outcome in outcomes if outcome.was_run and outcome.call.method in model.methods]
     if outcomes and outcomes[-1].differs:
         calibrates = recipe and recipe.calibrates  # Explaining compiles again, which would take minutes.
@@ -83,6 +85,11 @@ def judge(
     remarks = [f"{session.name} matches {against} in {count_text(len(calls), 'call')}"]
     if skipped := sum(not outcome.was_run for outcome in outcomes):
         remarks.append(f"{skipped} skipped")
+    if untaken := reach.never_taken():
+        say("No call took these ways through the model, so they were not compared:")
+        for sentence in untaken:
+            say(printable(f"  {sentence}."))
+        remarks.append(f"{count_text(len(untaken), 'way')} not taken")
     extra = session.methods.keys() - model.methods.keys() - model.constants.keys()
     remarks += [f"{name} is not in the source" for name in sorted(extra)]
     say("; ".join(remarks))
