@@ -16,6 +16,7 @@ from ptec.errors import ShapeError, UnsupportedError
 from ptec.frontend.graphs import mutates
 from ptec.frontend.importer.aliasing import Boxed, Variable
 from ptec.frontend.importer.bodies import inlined, trial, values_of
+from ptec.frontend.importer.lifting import loop_with_lifted_products
 from ptec.frontend.importer.progress import WIDE, Quantity, Side, Turn
 from ptec.frontend.importer.python_branches import Outer, as_variable, guards_in, number_in
 from ptec.frontend.importer.walker import Walker, higher_order
@@ -198,7 +199,7 @@ class _Loop:
         self._find_bounds()
         first = [*map(self._outer.before, self._written), *self._packed(self._first, [None] * len(self._first))]
         if self._is_counted:
-            last = b.loop(self._count, first, self._turn)
+            last = loop_with_lifted_products(b, self._count, first, self._turn)
         else:
             flag = len(self._written)
             last = b.while_loop(first, lambda *carried: carried[flag], lambda *carried: self._turn(None, *carried))
