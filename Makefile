@@ -6,7 +6,7 @@ ARM_PAIRS ?= cortex-a53:buffer cortex-a76:mmap max:file
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint $(CONSTRAINTS)
 
-.PHONY: demo test setup-arm test-arm test-vendors test-newest test-across lint bench fuzz
+.PHONY: demo test setup-arm test-arm test-vendors test-pretrained test-newest test-across lint bench fuzz
 
 demo: $(VENV)/.runtime
 	mkdir -p build
@@ -30,6 +30,9 @@ test-arm: $(VENV)/.dev setup-arm
 test-vendors: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.vendors build/vendors
 
+test-pretrained: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/hf/tasks/every_family.py tests/hf/tasks/pretrained.py
+
 test-newest:
 	$(MAKE) test VENV=.venv-newest CONSTRAINTS=constraints/newest.txt
 
@@ -50,9 +53,13 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run
 	$(BIN)/python -m benchmarks.quantized
 	$(BIN)/python -m benchmarks.language
+	$(BIN)/python -m benchmarks.state
+	$(BIN)/python -m benchmarks.speech
+	$(BIN)/python -m benchmarks.cells
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.fuzz 2000
+	$(BIN)/python -m tests.fuzz.python 500
 
 # Each stamp file records that a set of extras is installed.
 $(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)

@@ -60,14 +60,16 @@ def own_tables():
 
 @pytest.mark.usefixtures("own_tables")
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
-def test_examples_run(page, ptec, monkeypatch):  # noqa: F811
+def test_examples_run(page, ptec, monkeypatch, tmp_path_factory):  # noqa: F811
     module = ModuleType(f"example_{page.stem.replace('-', '_')}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for language, code in examples(page):
         if language == "python":
             if named := re.match(r"\s*# (\w+\.py)\n", code):
                 Path(named[1]).write_text(code, encoding="utf-8")
-            exec(compile(code, page, "exec"), vars(module))
+            # Control flow is captured from a function's source.
+            (source := tmp_path_factory.mktemp("example") / f"{page.stem}.py").write_text(code, encoding="utf-8")
+            exec(compile(code, source, "exec"), vars(module))
         else:
             commands = re.findall(r"^\$ ptec (.*)", code, re.MULTILINE)
             assert commands
