@@ -7,7 +7,9 @@ published ones, four layers and a small vocabulary.
 """
 
 import argparse
+import itertools
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -68,6 +70,13 @@ def compare_caches(folder: Path) -> None:
         print(row, *(f"{times[f'{cache} {start}']:.1f} |" for start in (NEAR, FAR)))
 
 
+def _stepper(path: Path, start: int) -> Callable[[], object]:
+    """Recurrent state cannot jump to a position, so each call takes the next one, from `start`."""
+    model, positions = LanguageModel(path), itertools.count(start)
+    model.logits([100] * start, 0)
+    return lambda: model.logits([100], next(positions))
+
+
 def _layer_times(folder: Path, family: str, sizes: dict[str, Any]) -> list[float]:
     config = transformers.AutoConfig.for_model(family, vocab_size=256, num_hidden_layers=4, **sizes)
     original = transformers.AutoModelForCausalLM.from_config(config).eval()
@@ -81,8 +90,8 @@ def _layer_times(folder: Path, family: str, sizes: dict[str, Any]) -> list[float
     calls = {
         "prefill": partial(model.logits, prompt, 0),
         "eager prefill": partial(original, torch.tensor([prompt]), use_cache=False),
-        "near": partial(model.logits, [100], NEAR),
-        "far": partial(model.logits, [100], FAR),
+        "near": _stepper(folder / f"{family}.pte", NEAR),
+        "far": _stepper(folder / f"{family}.pte", FAR),
         "eager step": partial(cached, torch.tensor([[100]])),
     }
     return list(measure.interleaved(calls).values())

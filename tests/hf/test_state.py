@@ -54,18 +54,27 @@ def test_stock_runner_gives_a_hybrids_tokens_again_after_a_reset(tmp_path):
         runner.generate(prompt, GenerationConfig(echo=False, max_new_tokens=8, temperature=0.0), pieces.append)
         want = model.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
         assert pieces == [words.decode([token]) for token in want]
+    runner.generate("the fox", GenerationConfig(echo=False, max_new_tokens=2, temperature=0.0), pieces.append)
+    assert len(pieces) == 10  # With no reset, the runner goes on from where its last call ended.
 
 
-def test_a_call_past_the_end_leaves_a_recurrent_state_unchanged(tmp_path):
-    model = saved(tmp_path, "Mamba2ForCausalLM", **MAMBA_2)
-    loaded = Loaded(ptec.compile(hf.load(str(tmp_path), max_length=16).methods, backend="portable"))
+@pytest.mark.parametrize(("kind", "backend"), [("Mamba 2", "portable"), ("short convolution", "xnnpack")])
+def test_a_call_out_of_turn_is_refused_and_leaves_the_state_unchanged(kind, backend, tmp_path):
+    architecture, settings = KINDS[kind]
+    model = saved(
+        tmp_path, architecture, **settings | ({"layer_types": ["full_attention", "conv"]} if "conv" in kind else {})
+    )
+    program = ptec.compile(hf.load(str(tmp_path), max_length=16), backend=backend)
 
-    def after_a_failure(tokens, start):
-        with pytest.raises(RuntimeError):
-            loaded(tokens, torch.tensor([16]))
-        return loaded(tokens, start)
+    def after_failures(tokens, start):
+        for wrong in {1, 2, int(start) + 1} - {int(start)}:
+            with pytest.raises(PtecError, match="start_pos must be 0 or where the last call ended"):
+                program.run(tokens.flip(1), torch.tensor([wrong]))
+        with pytest.raises(PtecError):
+            program.run(tokens.new_zeros(1, 16), start.clamp(min=1))
+        return program.run(tokens, start)
 
-    assert_follows(after_a_failure, model, [5, 1, 4])
+    assert_follows(after_failures, model, [5, 1, 4])
 
 
 def test_a_recurrent_state_does_not_grow_with_the_maximum_length(tmp_path):

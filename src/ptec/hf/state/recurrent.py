@@ -32,7 +32,7 @@ def _convolution(
     channels, reach = weight.shape[0], (weight.shape[1] - 1) * dilation
     if reach:
         past = step.cache.buffer(step.next_name("convolution"), reach, channels)
-        window = torch.cat([torch.ops.ptec.resume(past, step.start), hidden_states[0].T])
+        window = torch.cat([step.resumed(past), hidden_states[0].T])
         past.copy_(window.narrow(0, hidden_states.shape[2], reach))
         hidden_states = window.T[None]
     result = functional.conv1d(hidden_states, weight[:, None], bias, dilation=dilation, groups=channels)
@@ -51,7 +51,7 @@ def _recur(
     betas: Tensor | None = None,
 ) -> Tensor:
     state = step.cache.buffer(step.next_name("recurrence"), values.shape[1], keys.shape[2], values.shape[2])
-    first = torch.ops.ptec.resume(state, step.start)
+    first = step.resumed(state)
     results, last = torch.ops.ptec.linear_attention(first, queries, keys, values, decays, rates, betas)
     state.copy_(last)
     return step.mixed(results, axis=0)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ptec.hf.state.storage import Cache
 
 CURRENT: ContextVar["Step | None"] = ContextVar("step", default=None)
+_OUT_OF_TURN = "start_pos must be 0 or where the last call ended, since recurrent state cannot go back or skip ahead"
 
 
 def bounded(size: Tensor, most: int) -> Any:
@@ -36,6 +37,15 @@ class Step:
         """Layers are told apart by their order, so one that runs twice has two states."""
         self._uses[kind] += 1
         return f"{kind}_{self._uses[kind] - 1}"
+
+    def resumed(self, state: Tensor) -> Tensor:
+        """A state that sums up the text so far. It holds at one position only, so a call from another is refused."""
+        if self.next_name("resumed") == "resumed_0":
+            reached = self.cache.buffer("reached", 1, dtype="int64")
+            torch._assert_async(((self.start == 0) | (self.start == reached)).all(), _OUT_OF_TURN)
+            reached.copy_(self.end)
+        result: Tensor = torch.ops.ptec.resume(state, self.start)
+        return result
 
     def mixed(self, result: Tensor, axis: int) -> Tensor:
         """Each layer with state passes its result through here, and says which axis has the tokens."""
