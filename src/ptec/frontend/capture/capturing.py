@@ -16,14 +16,16 @@ from ptec.frontend.capture.patches.assignments import Assignments, plain_attribu
 from ptec.frontend.capture.patches.bodies import local_assumptions, note_local_assumptions
 from ptec.frontend.capture.patches.tracing import quiet, watching_sizes
 from ptec.frontend.capture.rewriting.attempts import Rewriting
+from ptec.frontend.capture.rewriting.running.ownership import Own
 from ptec.frontend.capture.rewriting.state import PREFIX
 from ptec.frontend.capture.rewriting.stops import Refusal
 from ptec.frontend.capture.rewriting.swallowed import noting_caught_tests
+from ptec.frontend.capture.signs import can_affect_results, fixed_axes, has_unused_number, presumes_a_test
 from ptec.frontend.capture.small_sizes import Finding, SmallSizes, report
 from ptec.frontend.capture.trials import Trials, Verdict
 from ptec.frontend.capture.undoing import keeping_attributes
 from ptec.frontend.checks import label_floors
-from ptec.frontend.graphs import KEEPS_ATTRIBUTES, can_affect_results, fixed_axes
+from ptec.frontend.graphs import KEEPS_ATTRIBUTES
 from ptec.frontend.messages import listed, warn
 
 
@@ -47,6 +49,20 @@ def _silence() -> Iterator[None]:
         yield
 
 
+def _holdings(model: torch.nn.Module) -> Own:
+    return Own([model])
+
+
+@contextmanager
+def _restoring(model: torch.nn.Module) -> Iterator[None]:
+    """Export leaves the attributes that a call creates."""
+    own = _holdings(model)
+    try:
+        yield
+    finally:
+        own.restore()
+
+
 @dataclass
 class _Capture:
     program: ExportedProgram
@@ -61,15 +77,16 @@ class _Capture:
 class Capturing:
     def __init__(self, model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> None:
         self._model, self._args, self._kwargs, self._dynamic_shapes = model, args, kwargs, dynamic_shapes
-        self._sizes, self._assignments = SmallSizes(), Assignments(model)
+        self._sizes, self._assignments = SmallSizes(), Assignments(model, _holdings)
         self._caught: list[str] = []
         self._is_strict = False
         self._rewriting = Rewriting(model, lambda: self._export(strict=False))
 
     def _export(self, strict: bool) -> ExportedProgram:
         model = self._model
-        self._assignments = Assignments(model)
+        self._assignments = Assignments(model, _holdings)
         with (
+            _restoring(model),
             _unchanged(model),
             keeping_attributes(model),
             self._sizes.watching(),
@@ -95,8 +112,11 @@ class Capturing:
                     "whether it is being exported. Write that part with torch.cond or torch.where."
                 )
             findings = self._sizes.findings(self._model, program, self._args, self._kwargs)
-        forgets = bool(self._assignments.forgotten) or (is_rewritten and self._rewriting.has_forgotten)
+        forgets = self._assignments.has_changes or (is_rewritten and self._rewriting.has_forgotten)
         said = self._rewriting.warnings if is_rewritten else []
+        if stream := self._assignments.moved_stream:
+            forgets = False  # Trials would advance it further.
+            said.append(f"The model advances or writes a {stream} that it holds, which the file does not.")
         return _Capture(program, self._assignments, findings, is_rewritten, carries_attributes, forgets, said)
 
     def _rewritten(self, *, carries_attributes: bool = False) -> _Capture:
@@ -131,7 +151,9 @@ class Capturing:
             plain = error
         else:
             capture = self._examined(program, is_rewritten=False)
-            return self._mended(capture, doubt) if (doubt := self._doubt(program)) else capture
+            if doubt := self._doubt(program):
+                return self._mended(capture, doubt)
+            return self._with_readers_rewritten(capture) if has_unused_number(program) else capture
         try:
             return self._rewritten()
         except PtecError as error:
@@ -143,14 +165,24 @@ class Capturing:
         """Why what export has captured by itself may be wrong."""
         if self._caught:
             return (
-                f"Export cannot decide the test at {self._caught[0]}, and the model catches the error that says so. "
-                "The file always goes on as if that line had failed."
+                f"Whether {self._caught[0]} raises an error depends on data, and it is inside a `try`. "
+                "The file takes one path for all calls."
             )
+        if self._is_strict and presumes_a_test(program):
+            return "Export takes a test of a tensor's values for true, so the file fails calls where it is not."
         if fixed := next(fixed_axes(program), None):
             return f"The model fixes {fixed}, which was declared dynamic, so the file takes no other size."
         with _silence():
             differs = self._is_strict and self._trials(program).on_the_example() is Verdict.DIFFERENT
         return "What export captures in strict mode differs from eager on the example." if differs else None
+
+    def _with_readers_rewritten(self, capture: _Capture) -> _Capture:
+        """Python may have tested a number in a way that export cannot see, as `is True` and `v != v` do."""
+        self._rewriting.rewrite_readers()
+        with suppress(PtecError):
+            rewritten = self._rewritten()
+            return rewritten if self._rewriting.has_constructs else capture
+        return capture
 
     def _mended(self, capture: _Capture, doubt: str) -> _Capture:
         try:
@@ -196,7 +228,7 @@ class Capturing:
         if capture.forgets:
             capture = self._with_state(capture)
         capture = self._right_at_small_sizes(capture)
-        if capture.forgets or capture.assignments.unkept:
+        if capture.assignments.unkept or (capture.is_rewritten and capture.forgets and capture.warnings):
             warn(
                 f"The model assigns {listed(capture.assignments.unkept) or 'attributes'}, but each call of the file "
                 "starts from the present value. If that is state, keep it in a buffer of a fixed shape, with "

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -84,6 +85,11 @@ class _AsImported(fx.Interpreter):
         super().__init__(module)
         self._added = sort_checks(module.graph)[1]
         self.extra_traceback = False
+
+    def fetch_attr(self, target: str) -> Any:
+        found = super().fetch_attr(target)
+        is_body = isinstance(found, fx.GraphModule) and target.startswith("python_body")
+        return partial(_AsImported(found).run, enable_io_processing=False) if is_body else found
 
     def run_node(self, n: fx.Node) -> Any:
         if is_squeeze(n) and not n.target._schema.is_mutable:  # type: ignore[union-attr]

@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _DEEPEST = 5  # Levels of containers and plain objects within one module.
+_LARGEST_ARRAY = 1 << 16
+_CHANGEABLE = (dict, list, set, deque, np.ndarray)
 _MOST_CALLS = 200_000
 # Normalization changes these without declaring it.
 _STATISTICS = ("running_mean", "running_var")
@@ -105,6 +107,8 @@ def _restorer(held: Any) -> Callable[[], Any] | None:
     if type(held) in (torch.Tensor, torch.nn.Parameter):
         is_plain = held.layout is torch.strided and held.is_cpu and not held.is_inference() and not held.is_quantized
         return partial(_reset, held, held.detach(), held._version) if is_plain else None
+    if isinstance(held, np.ndarray) and held.flags.writeable and held.size <= _LARGEST_ARRAY:
+        return partial(np.copyto, held, held.copy())
     for kind in (dict, list, set, deque):
         if isinstance(held, kind):
             return partial(_refill, held, kind(held))
@@ -115,9 +119,7 @@ def _restorer(held: Any) -> Callable[[], Any] | None:
 def keeping_attributes(model: torch.nn.Module) -> Iterator[None]:
     """Export restores the attributes of modules, but not those of other objects that they hold."""
     own = {id(vars(module)) for module in model.modules()}
-    holders = [
-        held for held in _reachable(model) if isinstance(held, dict | list | set | deque) and id(held) not in own
-    ]
+    holders = [held for held in _reachable(model) if isinstance(held, _CHANGEABLE) and id(held) not in own]
     with ExitStack() as stack:
         for restore in filter(None, map(_restorer, holders)):
             stack.callback(restore)
@@ -130,7 +132,7 @@ def keeping_buffers(model: torch.nn.Module) -> Iterator[None]:
     copies = [(buffer, buffer._version, buffer.clone()) for buffer in model.buffers()]
     yield
     for table, before in tables:
-        table.update(before)
+        table.update({name: buffer for name, buffer in before.items() if buffer is not None})
     for buffer, version, copy in copies:
         if buffer._version != version:
             buffer.copy_(copy)

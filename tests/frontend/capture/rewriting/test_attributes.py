@@ -1,6 +1,8 @@
+import itertools
 from collections import deque
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -69,6 +71,26 @@ class History(nn.Module):
         return self.sums[0] - self.sums[1]
 
 
+class MakesItsOwn(nn.Module):
+    def forward(self, x):
+        if not hasattr(self, "seen"):
+            self.seen = x.new_zeros(3)
+        change, self.seen = x - self.seen, x[0]
+        return change
+
+
+class Window(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.means = []
+
+    def forward(self, x):
+        self.means.append(x.mean(0))
+        if len(self.means) > 2:
+            self.means.pop(0)
+        return torch.stack(self.means).sum(0)
+
+
 class CountsInPlace(nn.Module):
     def __init__(self):
         super().__init__()
@@ -79,7 +101,9 @@ class CountsInPlace(nn.Module):
         return x if self.calls > 2 else -x
 
 
-@pytest.mark.parametrize("kind", [StartsAsNone, CacheWithAPosition, ResetByData, LastRows, History, CountsInPlace])
+@pytest.mark.parametrize(
+    "kind", [StartsAsNone, CacheWithAPosition, ResetByData, LastRows, History, MakesItsOwn, Window, CountsInPlace]
+)
 def test_plain_attributes_are_state(kind):
     model = kind().eval()
     before = repr(vars(model))
@@ -103,6 +127,18 @@ def test_state_that_grows_without_a_bound_is_warned_of():
     with pytest.warns(PtecWarning) as caught:
         exported(Grows(), rows(4), [{0: ROWS}])
     assert "tail can grow from call to call" in "".join(str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("held", [np.zeros(1), itertools.count()])
+def test_state_that_no_file_can_keep_is_warned_of(held):
+    class Model(nn.Module):
+        def forward(self, x):
+            return x + (float(self.held.__iadd__(1)[0]) if isinstance(held, np.ndarray) else next(self.held))
+
+    model = Model()
+    model.held = held
+    with pytest.warns(PtecWarning, match="cannot be kept|advances"):
+        exported(model, rows(4))
 
 
 def test_an_attribute_that_no_result_depends_on_changes_no_byte():

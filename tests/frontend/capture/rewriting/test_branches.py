@@ -195,6 +195,40 @@ def sizes_under_three(x):
     return y + 1 if is_short and not is_pair else y
 
 
+def errors_that_the_model_catches(x):
+    try:
+        if x.sum() > 5:
+            raise ValueError
+        scale = 1 / (x[0] > 0).sum().item()
+    except ValueError:
+        return -x
+    except ZeroDivisionError:
+        scale = 0.0
+    return x * scale
+
+
+def a_division_by_what_may_be_zero(x):
+    try:
+        return x * (1 / (x[0] > 0).sum().item())
+    except ZeroDivisionError:
+        return x
+
+
+def whole_tensors_compared(x):
+    best = -math.inf
+    for row in x:
+        best = max(best, row[0].item())
+    return x * best if torch.allclose(x, x.abs(), atol=0.5) or x[0].equal(x[-1]) else x
+
+
+def truth_asked_by_a_builtin(x):
+    return x * 2 if any(value < -1 for value in x[0]) or 2 in x.argmax(1) else x
+
+
+def an_identity_test_that_export_cannot_see(x):
+    return x * 2 if (x.sum() < 0).item() is True else x
+
+
 def a_single_row(x):
     if x.shape[0] == 1:
         return x * 100
@@ -225,6 +259,11 @@ def a_single_row(x):
         a_bound_from_the_branch,
         a_test_inside_a_bare_except,
         sizes_under_three,
+        errors_that_the_model_catches,
+        a_division_by_what_may_be_zero,
+        whole_tensors_compared,
+        truth_asked_by_a_builtin,
+        an_identity_test_that_export_cannot_see,
         a_single_row,
     ],
 )
@@ -379,13 +418,15 @@ def changes_a_shape_in_place(x):
     return y
 
 
-def catches_a_conditional_error(x):
-    try:
-        if x.sum() > 0:
-            raise ValueError
-    except ValueError:
-        return -x
-    return x
+def writes_to_what_may_be_a_copy(x):
+    square = x.T @ x
+    y = square * 1 if x.sum() > 0 else (square * 2).T
+    y.contiguous().add_(1)
+    return y
+
+
+def makes_a_key_of_a_number(x):
+    return x * {"0": 2}.get(f"{int(x[0].argmax())}", 3) if x.sum() > 0 else x
 
 
 def writes_to_one_of_two_views(x):
@@ -403,7 +444,8 @@ def writes_to_one_of_two_views(x):
         (writes_a_file, """(LOG.write("loud")): a StringIO is written"""),
         (advances_an_iterator, "(next(scales)): a list_iterator is written or advanced"),
         (changes_a_shape_in_place, "shape is changed in place"),
-        (catches_a_conditional_error, "A file cannot catch errors"),
+        (writes_to_what_may_be_a_copy, "and later uses another"),
+        (makes_a_key_of_a_number, "is made into text"),
         (writes_to_one_of_two_views, "(row += 1), and later uses another"),
     ],
 )

@@ -132,12 +132,13 @@ def a_list_as_a_stack(x):
 def _collect(found, row):
     if row.sum() > 0:
         found.append(row)
+    return -row
 
 
 def a_list_that_a_helper_fills(x):
     found = [x[0]]
     for row in x:
-        _collect(found, row)
+        found.append(_collect(found, row))
     return torch.stack(found)
 
 

@@ -7,7 +7,7 @@ each assigned buffer is overwritten as the call ends, and the user is told of wh
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -95,8 +95,12 @@ def _refusing_dropped_buffers() -> Iterator[None]:
 
 
 class Assignments:
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+    """`holdings` notes all that a model holds, so that any change shows: to an array, or a new attribute."""
+
+    def __init__(self, model: torch.nn.Module, holdings: Callable[[torch.nn.Module], Any]) -> None:
+        self._model, self._holdings = model, holdings
+        self._own: Any = None
+        self.has_changes, self.moved_stream = False, ""
         self._modules = _by_prefix(model)
         self._buffers: dict[tuple[str, str], Any] = {}
         self._attributes: dict[str, list[Any]] = {}
@@ -112,10 +116,16 @@ class Assignments:
     def _before(self, *_: Any) -> None:
         self._buffers = {(path, name): x for path, m in self._modules.items() for name, x in m._buffers.items()}
         self._attributes = self._forgettable()
+        self._own = self._holdings(self._model)
         self._unsaved = {path: set(module._non_persistent_buffers_set) for path, module in self._modules.items()}
 
     def _after(self, _module: Any, _args: Any, outputs: Any) -> Any:
         now, updates = self._forgettable(), []
+        registers = {id(module._buffers) for module in self._modules.values()}
+        self.has_changes = any(
+            id(place.holder) not in registers or self._own.value_at(place) is None for place in self._own.changes()
+        )
+        self.moved_stream = type(stream).__name__ if (stream := self._own.moved_stream()) is not None else ""
         for name, old in self._attributes.items():
             if len(new := now.get(name, [])) != len(old) or not all(map(_is_same, old, new)):
                 self.forgotten.append(name)

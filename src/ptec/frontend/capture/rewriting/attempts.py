@@ -23,7 +23,7 @@ from ptec.frontend.capture.rewriting.running.helpers import HELPERS
 from ptec.frontend.capture.rewriting.running.hooks import hooking
 from ptec.frontend.capture.rewriting.running.joining import Variables
 from ptec.frontend.capture.rewriting.running.ownership import Own, Shared
-from ptec.frontend.capture.rewriting.running.paths import explore
+from ptec.frontend.capture.rewriting.running.paths import outcome_of
 from ptec.frontend.capture.rewriting.running.trace import ACTIVE, Plan, Trace
 from ptec.frontend.capture.rewriting.state import Attributes
 from ptec.frontend.capture.rewriting.stops import Again, Refusal
@@ -51,7 +51,11 @@ def _first_line(function: Any) -> str:
 def _culprit(error: Exception) -> list[CodeType]:
     """The function that gave an operator a symbolic value which it cannot take, if that is the error."""
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return [code for code in codes if is_authors(code.co_filename)][-1:] if "Sym" in str(error) else []
+    return (
+        [code for code in codes if is_authors(code.co_filename)][-1:]
+        if "Sym" in str(error) or "DataDependent" in type(error).__name__
+        else []
+    )
 
 
 def _drop_unused_ranges(program: ExportedProgram) -> None:
@@ -79,6 +83,13 @@ class Rewriting:
     def warnings(self) -> list[str]:
         return list(self._trace.warnings) if self._trace else []
 
+    @property
+    def has_constructs(self) -> bool:
+        return bool(self._trace and self._trace.constructs)
+
+    def rewrite_readers(self) -> None:
+        self._plan.rewrites_readers = True
+
     def add(self, codes: Iterable[CodeType]) -> bool:
         """Whether any is news."""
         return any([self._plan.rewritten.add(code) for code in codes])  # noqa: C419 (each is to be added)
@@ -86,12 +97,12 @@ class Rewriting:
     def _traced(self, trace: Trace, call: Callable[[], Any], arguments: Any) -> Any:
         if self._state is not None:
             return Attributes(self._model, self._state, self._real).carried_through(call)
-        own = Own([self._model])
-        result = explore(call, Variables(others=[self._model, arguments]), keeps_choices=True)
-        for place, value in own.changes().items():  # Export looks through the attributes as it puts them back.
-            if isinstance(value, Choice) or isinstance(place.holder, list):
+        result, changes = outcome_of(call, Variables(others=[self._model, arguments]))
+        for place, value in changes.items():
+            if isinstance(value, Choice) or isinstance(place.holder, list):  # Export could not put these back.
                 trace.forgotten = True
-                place.put(own.value_at(place))
+            else:
+                place.put(value)
         return result
 
     def _forward(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,6 +157,9 @@ class Rewriting:
                 return self._once()
             except Again:
                 continue
+            except Refusal:
+                if self._state is None or not self.add(self._trace.suspects if self._trace else ()):
+                    raise  # Otherwise a slice that is rewritten may give a size its bound.
             except Exception as error:
                 stop = self._trace and self._trace.stop
                 if isinstance(stop, Refusal):
@@ -163,7 +177,7 @@ class Rewriting:
                     return self._with_enough_rewritten()
                 except (Refusal, Exception) as error:
                     errors.append(error)
-                if not self._trace or not self._trace.constructs:
+                if not self.has_constructs:
                     break
         raise errors[0]
 

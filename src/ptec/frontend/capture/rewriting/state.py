@@ -11,16 +11,17 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from ptec.frontend.capture.rewriting.graph.blocks import Block
 from ptec.frontend.capture.rewriting.graph.recording import Varying
 from ptec.frontend.capture.rewriting.graph.writes import written_by
+from ptec.frontend.capture.rewriting.running.forms import Choice
 from ptec.frontend.capture.rewriting.running.heap import Place, holders_of
 from ptec.frontend.capture.rewriting.running.joining import Changes, Join, Sample, Variables, new_tensors, within
 from ptec.frontend.capture.rewriting.running.layout import Carried, Outside, key_of
 from ptec.frontend.capture.rewriting.running.ownership import Own
-from ptec.frontend.capture.rewriting.running.paths import choose_in, explore, is_watched, put_all
+from ptec.frontend.capture.rewriting.running.paths import outcome_of, put_all
 from ptec.frontend.capture.rewriting.running.trace import active
 from ptec.frontend.capture.rewriting.stops import Again
 
 PREFIX = "kept_"  # Of the buffers' names.
-_MOST_PASSES = 6
+_MOST_PASSES = 12
 
 
 class _Stored(NamedTuple):
@@ -86,19 +87,25 @@ class Attributes:
         path = self._paths.get(id(place.holder), "")
         return f"{path}.{place.key}".lstrip(".") if isinstance(place.key, str | int) else path
 
+    def _is_registered(self, place: Place) -> bool:
+        """A buffer that starts as None is kept as a plain attribute is."""
+        return id(place.holder) in self._registers and self._heap.value_at(place) is not None
+
     def _joined(self) -> Join:
         outside = Outside(self._trace.recorder, set(), self._heap.has)
         return Join(self._samples, self._heap, outside, self._variables, None)
 
     def _call(self, given: Changes, forward: Callable[[], Any]) -> tuple[Any, Changes]:
         def call() -> Any:
-            choose_in([place for place in given if not is_watched(place, self._variables)])
+            put_all(given, self._variables)
             return forward()
 
-        put_all(given, self._variables, keeps_choices=True)
-        result = explore(call, self._variables, keeps_choices=True)
-        changes = {place: x for place, x in self._heap.changes().items() if id(place.holder) not in self._registers}
-        return result, changes
+        result, changes = outcome_of(call, self._variables)
+        assigned = {place: changes.pop(place) for place in list(changes) if self._is_registered(place)}
+        if any(isinstance(value, Choice) for value in assigned.values()):
+            self._trace.refuse("a buffer is replaced by another kind of value on some paths.")
+        put_all(assigned, self._variables)
+        return result, {place: value for place, value in changes.items() if self._heap.holds(place)}
 
     def _pass(self, join: Join, forward: Callable[[], Any]) -> Join:
         recorder, block = self._trace.recorder, Block()
@@ -172,8 +179,6 @@ class Attributes:
             self._trace.end(Again())
         read = [each.read(self._model) for each in stored]
         result, changes = self._call(join.unpacked(iter(read)), forward)
-        for place in changes:
-            place.put(self._heap.value_at(place))
         self._samples.append(Sample(changes, block := Block()))
         if (last := self._joined()).signature != join.signature:
             self._trace.refuse("its attributes do not settle into fixed kinds of values.")

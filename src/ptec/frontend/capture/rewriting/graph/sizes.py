@@ -83,7 +83,8 @@ class Sizes:
 
     def is_of_sizes(self, expr: sympy.Basic) -> bool:
         from_data = expr.free_symbols - self.env.backed_var_to_val.keys()
-        return all(symbol.is_integer and self.env.var_to_range[symbol].lower >= 0 for symbol in from_data)
+        ranges = [self.env.var_to_range[symbol] for symbol in from_data]
+        return all(r.is_int and r.lower >= 0 and r.upper > 1 for r in ranges)  # A flag is from 0 to 1.
 
     def holds_from_two(self, fact: sympy.Basic) -> bool:
         """Whether it says no more than that some sizes are not 0 or 1, which the importer never relies on."""

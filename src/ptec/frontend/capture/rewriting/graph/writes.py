@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import compress
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch._prims_common import is_contiguous_or_false
 from torch.utils._pytree import tree_leaves
 
 from ptec.frontend.capture.rewriting.graph.blocks import Block, Branch, Link, Loop
 from ptec.frontend.capture.rewriting.stops import Refusal
 from ptec.frontend.origins import origin_of
+
+_VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
 
 def _storages(nodes: Iterable[fx.Node]) -> set[Hashable]:
@@ -19,6 +23,11 @@ def _storages(nodes: Iterable[fx.Node]) -> set[Hashable]:
         tensors = [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
         found |= {node.target} if node.op == "get_attr" else {x.untyped_storage()._cdata for x in tensors}
     return found
+
+
+def _is_strided(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and value.ndim > 1 and not is_contiguous_or_false(value)
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
@@ -46,6 +55,8 @@ class _Sharing:
     def __init__(self) -> None:
         self.partners: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
         self.stale: dict[Hashable, fx.Node] = {}  # With the write that they missed.
+        self.strided: set[Hashable] = set()  # Dense in the graph, but perhaps not in eager.
+        self.perhaps_copied: set[Hashable] = set()
 
     def read(self, nodes: Iterable[fx.Node]) -> None:
         for storage in _storages(nodes) & self.stale.keys():
@@ -73,7 +84,11 @@ class _Sharing:
         reach = [found.union(*(self.partners[storage] for storage in found)) for found in direct]
         missed = [next((self.stale[s] for s in found if s in self.stale), None) for found in direct]
         own = [_storages([target]).pop() for target in targets]
+        are_strided = [
+            any(map(_is_strided, nodes)) or not self.strided.isdisjoint(_storages(nodes)) for nodes in sources
+        ]
         self._renew(set(own))
+        self.strided.update(compress(own, are_strided))
         for storage, found, write in zip(own, reach, missed, strict=True):
             for other in found.difference(own):
                 self._link(storage, other)
@@ -90,6 +105,8 @@ class _Sharing:
 
     def absorb(self, other: "_Sharing") -> None:
         self.stale |= other.stale
+        self.strided |= other.strided
+        self.perhaps_copied |= other.perhaps_copied
         for storage, partners in other.partners.items():
             self.partners[storage] |= partners
 
@@ -108,7 +125,10 @@ class _Sharing:
         if node.all_input_nodes or isinstance(node.target, OpOverload):
             self.read(node.all_input_nodes)
             self._renew(_made_by(node))
+        if getattr(node.target, "_opname", "") in _VIEW_OR_COPY:
+            self.perhaps_copied |= _storages(node.all_input_nodes) & self.strided
         for storage in _storages(written_by(node)):
+            self.stale |= {storage: node} if storage in self.perhaps_copied else {}
             self.stale |= dict.fromkeys(self.partners[storage], node)
 
     def _take(self, targets: Sequence[fx.Node], sources: Sequence[fx.Node], live: set[object]) -> None:

@@ -7,6 +7,7 @@ import linecache
 import sysconfig
 from collections.abc import Iterator
 from functools import cache, lru_cache
+from itertools import zip_longest
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ _STANDARD = sysconfig.get_path("stdlib")
 _TOOLS = ("sympy", "numpy", "mpmath", "typing_extensions.py")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NEEDS_ITS_FRAME = frozenset(("locals", "eval", "exec"))
+_TELLING = (ast.Raise, ast.Assert, ast.Expr)
 _WITH_OPERAND = ("LOAD_CONST", "LOAD_GLOBAL", "LOAD_FAST", "STORE_FAST", "STORE_ATTR", "BINARY_OP", "COMPARE_OP")
 
 
@@ -156,4 +158,15 @@ def catches_errors(frame: FrameType) -> bool:
     """Whether the frame is inside a `try` that has handlers."""
     line = frame.f_lineno
     attempts = (node for node in ast.walk(_tree(frame.f_code.co_filename)) if isinstance(node, ast.Try))
-    return any(node.handlers and node.lineno < line <= (node.body[-1].end_lineno or 0) for node in attempts)
+    return any(node.handlers and node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0) for node in attempts)
+
+
+def writes_a_message(frame: FrameType) -> bool:
+    """Whether its statement raises or prints, or makes the text for one that does."""
+    tree, line = _tree(frame.f_code.co_filename), frame.f_lineno
+    for block in (getattr(node, field, None) for node in ast.walk(tree) for field in ("body", "orelse")):
+        statements = block if isinstance(block, list) else []
+        for statement, following in zip_longest(statements, statements[1:]):
+            if not hasattr(statement, "body") and statement.lineno <= line <= statement.end_lineno:
+                return isinstance(following if isinstance(statement, ast.Assign) else statement, _TELLING)
+    return True

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
+from threading import Thread
 from types import BuiltinMethodType, CellType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -107,7 +108,7 @@ def is_record(value: Any) -> bool:
         return True
     package = kind.__module__.partition(".")[0]
     is_foreign = package in ("torch", "sympy", "numpy", "ptec") or package in sys.stdlib_module_names
-    return not is_foreign and not isinstance(value, type | Enum | torch.Tensor | ModuleType | tuple)
+    return not is_foreign and not isinstance(value, type | Enum | torch.Tensor | ModuleType | tuple | Thread)
 
 
 def holders_of(value: Any) -> list[Any]:
@@ -159,6 +160,9 @@ class Heap:
 
     def has(self, value: Any) -> bool:
         return id(value) in self._seen or id(value) in self._beside
+
+    def holds(self, place: Place) -> bool:
+        return id(place.holder) in self._saved
 
     def objects(self) -> list[Any]:
         return list(self._seen.values())

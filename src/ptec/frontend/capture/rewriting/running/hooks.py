@@ -2,11 +2,13 @@
 
 import builtins
 import io
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from types import FrameType
 from typing import Any
 from unittest import mock
@@ -18,17 +20,22 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
-from ptec.frontend.capture.rewriting.python.source import frames_from, is_authors, is_models
+from ptec.frontend.capture.rewriting.python.source import frames_from, is_authors, is_models, writes_a_message
+from ptec.frontend.capture.rewriting.running import helpers
 from ptec.frontend.capture.rewriting.running.executing import truth
-from ptec.frontend.capture.rewriting.running.forms import Choice
+from ptec.frontend.capture.rewriting.running.forms import Choice, boxed
 from ptec.frontend.capture.rewriting.running.heap import Place
 from ptec.frontend.capture.rewriting.running.lists import refuse_varying_length
 from ptec.frontend.capture.rewriting.running.paths import choose_in
 from ptec.frontend.capture.rewriting.running.sequences import is_varying, picked
 from ptec.frontend.capture.rewriting.running.small import compared
 from ptec.frontend.capture.rewriting.running.trace import ACTIVE, Trace
+from ptec.frontend.capture.rewriting.stops import Certain
+from ptec.frontend.capture.rewriting.swallowed import DIVISIONS
+from ptec.frontend.symbolic import SYMBOLIC
 
-_RELAYS = ("__bool__", "_tensor_min_max", "<lambda>", "method", "__contains__")
+_RELAYS = ("__bool__", "_tensor_min_max", "<lambda>", "method", "__contains__", "__pow__", "__rpow__")
+_OWN_RELAYS = (__file__, helpers.__file__)
 _MOST_PICKED = 64
 Hook = Callable[..., Any]
 
@@ -38,7 +45,7 @@ def _asker(frame: FrameType) -> FrameType | None:
     for found in frames_from(frame):
         if is_models(found.f_code.co_filename):
             return found
-        if found.f_code.co_name not in _RELAYS and found.f_code.co_filename != __file__:
+        if found.f_code.co_name not in _RELAYS and found.f_code.co_filename not in _OWN_RELAYS:
             return None
     return None
 
@@ -73,18 +80,62 @@ def _iter(trace: Trace, original: Hook, frame: FrameType, tensor: torch.Tensor) 
     return refuse_varying_length() if is_varying(tensor) else original(tensor)
 
 
-def _compare(compare: Hook, trace: Trace, original: Hook, frame: FrameType, size: Any, other: Any) -> Any:
-    usual = original(size, other)
+def _is_rewritten(trace: Trace, frame: FrameType) -> bool:
     asker = _asker(frame)
-    is_rewritten = asker and trace.plan.rewritten.owns(asker.f_code) and is_authors(asker.f_code.co_filename)
-    if usual is NotImplemented or not is_rewritten:
-        return usual
-    return compared(size, compare, other, usual)
+    return bool(asker and trace.plan.rewritten.owns(asker.f_code) and is_authors(asker.f_code.co_filename))
 
 
-def _format(trace: Trace, original: Hook, frame: FrameType, value: Any, spec: str) -> str:
-    """A message is written when the file is, so it cannot hold a value."""
-    return "?" if _asker(frame) else str(original(value, spec))
+def _compare(compare: Hook, trace: Trace, original: Hook, frame: FrameType, number: Any, other: Any) -> Any:
+    """PyTorch's algebra knows no infinity and no NaN."""
+    if isinstance(other, float) and not math.isfinite(other) and _asker(frame):
+        return compare(boxed(number).double(), other).item()
+    if number is other and isinstance(number, torch.SymFloat) and _asker(frame):
+        return compare(boxed(number), boxed(other)).item()
+    usual = original(number, other)
+    is_kept = usual is NotImplemented or not _is_rewritten(trace, frame)
+    return usual if is_kept else compared(number, compare, other, usual)
+
+
+class _ByZero(Certain, ZeroDivisionError):
+    pass
+
+
+def _divide(divisor: int, trace: Trace, original: Hook, frame: FrameType, *operands: Any) -> Any:
+    """Python raises an error where the runtime would give an infinity, or crash."""
+    by = operands[divisor]
+    is_from_data = isinstance(by, torch.SymInt | torch.SymFloat) and not trace.recorder.sizes.is_of_inputs(by.node.expr)
+    if is_from_data and (asker := _asker(frame)) and is_authors(asker.f_code.co_filename):
+        trace.demand_rewriting()
+        if trace.decide(by == 0):
+            raise _ByZero("division by zero")
+    return original(*operands)
+
+
+def _format(trace: Trace, original: Hook, frame: FrameType, value: Any, *spec: str) -> str:
+    """A message is written when the file is, so it cannot hold a value. Other text would be wrong without it."""
+    is_fixed = not isinstance(value, torch.Tensor) and value.node.expr.is_number
+    if is_fixed or not (asker := _asker(frame)):
+        return str(original(value, *spec))
+    if is_authors(asker.f_code.co_filename) and not writes_a_message(asker):
+        trace.line = trace.here()
+        trace.refuse("a number that depends on data or on a dynamic size is made into text. Use the number itself.")
+    return "?"
+
+
+def _item(trace: Trace, original: Hook, frame: FrameType, tensor: torch.Tensor) -> Any:
+    if trace.plan.rewrites_readers and is_authors(frame.f_code.co_filename):
+        trace.demand_rewriting()
+    return original(tensor)
+
+
+def _contains(trace: Trace, original: Hook, frame: FrameType, tensor: torch.Tensor, item: Any) -> Any:
+    return bool((tensor == item).any()) if _asker(frame) else original(tensor, item)
+
+
+def _contiguous(trace: Trace, original: Hook, frame: FrameType, tensor: torch.Tensor, **options: Any) -> Any:
+    """PyTorch would record nothing for what a branch gives, which is dense here but need not be in eager."""
+    is_authors_call = is_authors(frame.f_code.co_filename)
+    return (torch.ops.aten.contiguous if is_authors_call else original)(tensor, **options)
 
 
 def _hint(trace: Trace, original: Hook, frame: FrameType, node: SymNode) -> Any:
@@ -171,9 +222,14 @@ def _hooks() -> Iterator[tuple[Any, str, Hook]]:
         yield kind, "__bool__", _bool
         yield kind, "__format__", _format
         yield from ((kind, name, _number) for name in ("__int__", "__index__", "__float__") if hasattr(kind, name))
-    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
-        yield torch.SymInt, f"__{name}__", partial(_compare, getattr(operator, name))
+    for number, name in product((torch.SymInt, torch.SymFloat), ("eq", "ne", "lt", "le", "gt", "ge")):
+        yield number, f"__{name}__", partial(_compare, getattr(operator, name))
+    yield from ((kind, name, partial(_divide, divisor)) for kind, name, divisor in DIVISIONS)
+    yield from ((number, "__str__", _format) for number in SYMBOLIC)
     yield torch.Tensor, "__iter__", _iter
+    yield torch.Tensor, "item", _item
+    yield torch.Tensor, "__contains__", _contains
+    yield torch.Tensor, "contiguous", _contiguous
     yield SymNode, "guard_bool", _guard_bool
     yield SymNode, "guard_int", _guard_int
     yield ShapeEnv, "_log_guard", _log_guard

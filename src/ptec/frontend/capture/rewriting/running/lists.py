@@ -1,6 +1,6 @@
 """Lists whose length may come to depend on data. Each keeps its identity, so every reference sees the change."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -29,6 +29,15 @@ class _Barrier:
     __index__ = __int__ = __float__ = __bool__ = __getattr__ = refuse_varying_length
 
 
+def _found_when_called(name: str) -> Any:
+    """In `xs.append(f(xs))`, the method is looked up before `f` may have made the length vary."""
+
+    def method(items: "Listed", *args: Any, **kwargs: Any) -> Any:
+        return getattr(Varied if isinstance(items, Varied) else list, name)(items, *args, **kwargs)
+
+    return method
+
+
 class Listed(list[Any]):
     """A list that a rewritten function has made."""
 
@@ -43,6 +52,15 @@ class Listed(list[Any]):
         return of_parts(parts_of(self))
 
     copy = __copy__
+    append, clear, count, index, insert, pop, remove, reverse, sort = map(
+        _found_when_called, ("append", "clear", "count", "index", "insert", "pop", "remove", "reverse", "sort")
+    )
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in list.__iter__(self):
+            yield item
+            if isinstance(self, Varied):
+                refuse_varying_length()
 
     def extend(self, items: Iterable[Any]) -> None:
         self.refill(parts_of(self) + parts_of(items))

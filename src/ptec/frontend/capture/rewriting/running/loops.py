@@ -17,7 +17,7 @@ from ptec.frontend.capture.rewriting.running.forms import Choice, Condition, bot
 from ptec.frontend.capture.rewriting.running.heap import Heap, Place
 from ptec.frontend.capture.rewriting.running.joining import Join, Sample, Variables, new_tensors, within
 from ptec.frontend.capture.rewriting.running.layout import Carried, Outside
-from ptec.frontend.capture.rewriting.running.paths import choose_in, explore, is_watched, put_all
+from ptec.frontend.capture.rewriting.running.paths import explore, outcome_of, put_all
 from ptec.frontend.capture.rewriting.running.trace import ACTIVE, active
 from ptec.frontend.capture.rewriting.stops import Refusal
 
@@ -104,15 +104,13 @@ class _Rolling:
         in_range = sympy.true if turns.count is None else (index < turns.count).node.expr
 
         def turn() -> None:
-            choose_in([place for place in changes if not is_watched(place, turns.variables)])
+            put_all(changes | {turns.variables.exit: Exit.NONE}, turns.variables)
             turns.run(index)
 
         body.items.append(steps := Block())
         try:
             with trace.region(steps, in_range):
-                put_all(changes | {turns.variables.exit: Exit.NONE}, turns.variables, keeps_choices=True)
-                explore(turn, turns.variables, turns.live, keeps_choices=True)
-            self._samples.append(Sample(self._heap.changes(), body))
+                self._samples.append(Sample(outcome_of(turn, turns.variables, turns.live)[1], body))
         finally:
             self._heap.restore()
         return body, index
@@ -168,7 +166,7 @@ class _Rolling:
         changes = join.unpacked(iter(tensors[2:]), like=-1 if is_entered else None)
         if count is None and isinstance(exit := changes.get(variables.exit), Choice):
             changes[variables.exit] = _without_going_on(exit)
-        put_all(changes, variables, keeps_choices=False)
+        put_all(changes, variables)
 
 
 def _roll(turns: Turns) -> None:
@@ -201,19 +199,18 @@ def _wants_rolling(turns: Turns, index: int) -> bool:
     try:
         with within(block):
             trace.recorder.assume()
-            explore(lambda: turns.run(index), turns.variables, turns.live, keeps_choices=True)
+            _, changes = outcome_of(lambda: turns.run(index), turns.variables, turns.live)
     except Exception:
         trace.recorder.add(block)
         raise
     is_long = (index if turns.count is None else turns.count) > _MOST_UNROLLED
-    may_end = isinstance(goes_on(turns.variables.exit.get()), torch.SymBool)
+    may_end = isinstance(goes_on(changes.get(turns.variables.exit, Exit.NONE)), torch.SymBool)
     if (may_end or (is_long and trace.constructs > constructs)) and heap.moved_stream() is None:
-        heap.restore()
         trace.shared.restore()
         del trace.errors[errors:]
         return True
     trace.recorder.add(block)
-    put_all(heap.changes(), turns.variables, keeps_choices=False)
+    put_all(changes, turns.variables)
     return False
 
 

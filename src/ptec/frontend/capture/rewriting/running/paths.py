@@ -16,11 +16,11 @@ import torch
 
 from ptec.frontend.capture.rewriting.graph.blocks import Block, Branch, Check
 from ptec.frontend.capture.rewriting.python.source import catches_errors, described, is_authors, is_models
-from ptec.frontend.capture.rewriting.python.statements import Live
-from ptec.frontend.capture.rewriting.running.forms import Choice, chosen
+from ptec.frontend.capture.rewriting.python.statements import Exit, Live
+from ptec.frontend.capture.rewriting.running.forms import Choice, choice, chosen, options
 from ptec.frontend.capture.rewriting.running.heap import Heap, Place, is_same
 from ptec.frontend.capture.rewriting.running.joining import Changes, Join, Sample, Variables, new_tensors, within
-from ptec.frontend.capture.rewriting.running.layout import Outside
+from ptec.frontend.capture.rewriting.running.layout import Outside, Unread
 from ptec.frontend.capture.rewriting.running.trace import ACTIVE, Decision, Fork, Path, Trace, active
 from ptec.frontend.capture.rewriting.stops import Certain
 
@@ -30,6 +30,12 @@ _OF_A_WRONG_KIND = (TypeError, AttributeError, NameError)
 
 
 class Failure(NamedTuple):
+    error: Exception
+
+
+class _Raised(NamedTuple):
+    """The statement around this one raises it again, on a path of its own, and so on up to the `try`."""
+
     error: Exception
 
 
@@ -63,15 +69,14 @@ def _refuse_moved_streams(trace: Trace, heap: Heap) -> None:
         )
 
 
-def is_watched(place: Place, variables: Variables) -> bool:
-    """Whether we learn of each read: of the function's variables, and of a module's attributes."""
-    return variables.owns(place) or id(place.holder) in active().attributes
-
-
-def put_all(changes: Changes, variables: Variables, keeps_choices: bool) -> None:
-    """Any code may read a container, so a Choice there is made at once, by the statement around this one."""
+def put_all(changes: Changes, variables: Variables) -> None:
+    """We learn of each read of a variable or of a module's attribute. A Choice in any other place is made at once."""
     for place, value in changes.items():
-        place.put(value if keeps_choices or is_watched(place, variables) else chosen(value))
+        is_watched = variables.owns(place) or id(place.holder) in active().attributes
+        if isinstance(value, Choice) and not is_watched:
+            value = chosen(value)
+            active().choosing += 1
+        place.put(value)
 
 
 class _Exploration:
@@ -98,25 +103,29 @@ class _Exploration:
         except Exception as error:  # The model's own code runs here, and may raise anything.
             if not path.forks and not path.forced:
                 raise
-            self._judge(error)
-            return error
+            return self._judged(error)
         finally:
             trace.paths.pop()
             trace.line, trace.choosing = self._line, choosing
         return None
 
-    def _judge(self, error: Exception) -> None:
-        """An error that eager raises too becomes a guard. Any other is a limit of tracing."""
+    def _judged(self, error: Exception) -> Exception | None:
+        """An error that eager raises too becomes a guard, unless the model may catch it. Any other is tracing's."""
         trace = self._trace
-        if any(map(catches_errors, trace.frames())):
-            trace.refuse(
-                f"{type(error).__name__} is raised under a condition that depends on data or on a dynamic size, inside "
-                "a `try`. A file cannot catch errors. Test the condition with `if` instead."
-            )
         is_of_a_wrong_kind = trace.choosing and isinstance(error, _OF_A_WRONG_KIND)
-        is_eagers = isinstance(error, Certain) or is_of_a_wrong_kind or _is_deliberate(error)
-        if not is_eagers and error not in trace.errors:
-            trace.errors.append(error)
+        if not (isinstance(error, Certain) or is_of_a_wrong_kind or _is_deliberate(error)):
+            trace.errors += [error] * (error not in trace.errors)
+        elif any(map(catches_errors, trace.frames())):
+            self.result.put(_Raised(error))
+            self._variables.exit.put(Unread.VALUE)
+            return None
+        return error
+
+    def ended(self, outcome: Changes | Failure) -> tuple[Any, Changes]:
+        self.heap.restore()
+        if isinstance(outcome, Failure):
+            raise outcome.error
+        return outcome.pop(self.result), outcome
 
     def follow(self, forced: list[Decision]) -> Changes | Failure | None:
         """None if the first run made no open test, and so needs no joining."""
@@ -178,21 +187,27 @@ class _Exploration:
         return join.unpacked(iter(tensors))
 
 
-def explore(run: Callable[[], Any], variables: Variables, live: Live | None = None, keeps_choices: bool = False) -> Any:
+def outcome_of(run: Callable[[], Any], variables: Variables, live: Live | None = None) -> tuple[Any, Changes]:
+    """The result of `run` and its changes, which are taken back. Any of them may be a Choice."""
+    exploration = _Exploration(active(), run, variables, live)
+    return exploration.ended(exploration.follow([]) or exploration.heap.changes())
+
+
+def explore(run: Callable[[], Any], variables: Variables, live: Live | None = None) -> Any:
     """The result of `run`, which may be a Choice. Only the variables that are `live` are carried."""
     trace = ACTIVE.get()
     if trace is None:  # Another thread has called a rewritten function.
         return run()
     exploration = _Exploration(trace, run, variables, live)
-    outcome = exploration.follow([])
-    if outcome is None:
+    if (outcome := exploration.follow([])) is None:
         return exploration.result.get()
-    exploration.heap.restore()
-    if isinstance(outcome, Failure):
-        raise outcome.error
-    result = outcome.pop(exploration.result)
-    put_all(outcome, variables, keeps_choices)
-    return result
+    result, changes = exploration.ended(outcome)
+    put_all(changes, variables)
+    for condition, option in options(result):
+        if isinstance(option, _Raised) and trace.decide(condition):
+            variables.exit.put(Exit.NONE)
+            raise option.error
+    return choice([(condition, option) for condition, option in options(result) if not isinstance(option, _Raised)])
 
 
 def choose_in(places: list[Place]) -> None:

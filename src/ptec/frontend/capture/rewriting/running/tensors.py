@@ -137,6 +137,16 @@ def split(tensor: torch.Tensor, split_size: Any = None, dim: int = 0, split_size
     return pieces(tensor, split_size_or_sections if split_size is None else split_size, dim)
 
 
+def allclose(a: torch.Tensor, b: torch.Tensor, *args: Any, **options: Any) -> Any:
+    return torch.isclose(a, b, *args, **options).all().item()
+
+
+def equal(a: torch.Tensor, b: torch.Tensor) -> Any:
+    if a.ndim != b.ndim or not all(active().decide(m == n) for m, n in zip(a.shape, b.shape, strict=True)):
+        return False
+    return (a == b).all().item()
+
+
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.stack: stack,
     **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), cat),
@@ -144,7 +154,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.hstack: hstack,
     torch.unbind: unbind,
     torch.split: split,
+    torch.allclose: allclose,
+    torch.equal: equal,
     **{make: making_tensors(make) for make in (torch.tensor, torch.as_tensor)},
     **{kind: making_tensors(kind, dtype) for kind, dtype in _TYPED.items()},
 }
-METHODS: dict[str, Callable[..., Any]] = {"tolist": tolist, "unbind": unbind, "split": split}
+METHODS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (tolist, unbind, split, allclose, equal)}

@@ -33,6 +33,7 @@ class Plan:
     rewritten: Rewritten
     # Paths that leave different constants, or different tensors from before them, then stay apart.
     keeps_apart: bool = False
+    rewrites_readers: bool = False  # Each function that calls `item`.
     watched: Place | None = None  # It is changed where it must not be.
 
 
