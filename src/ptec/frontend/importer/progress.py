@@ -91,6 +91,12 @@ class Turn(NamedTuple):
     definitions: Definitions
 
 
+def _values(after: Dim, turn: Turn) -> list[Dim]:
+    """What it is on each path, unless there are too many."""
+    values = [value for _, value in islice(_cases((), after, turn.definitions), _MOST_CASES + 1)]
+    return values if len(values) <= _MOST_CASES else [after]
+
+
 @dataclass
 class Limit:
     """How far a quantity can go in one direction. All numbers here are multiplied by `sign`."""
@@ -145,11 +151,13 @@ class Limit:
         distance = max(self._allowed(before, comparisons) for comparisons, _ in cases) + opposite.start
         return max(distance // least_step + 2, 1) if least_step >= 1 and distance < math.inf else math.inf
 
+    def _never_advances(self, before: Expr, after: Dim, turn: Turn) -> bool:
+        return all(_most(self.sign * (value - before)) <= 0 for value in _values(after, turn))
+
     def _by_steps(self, before: Expr, after: Dim, turn: Turn, turns: float) -> float:
         """On each path it is either set afresh, or moved from where it was."""
-        values = [value for _, value in islice(_cases((), after, turn.definitions), _MOST_CASES + 1)]
         base, step = self.start, 0.0
-        for value in values if len(values) <= _MOST_CASES else [after]:
+        for value in _values(after, turn):
             if (reached := _most(self.sign * value)) < self.start + _NEAR:
                 base = max(base, reached)
             else:
@@ -167,7 +175,7 @@ class Limit:
         bound = min(bound, self._by_tests(before, after, turn))
         if bound >= self.start + _NEAR:
             self.guess = self.start if reached < self.tried and not self.widenings else None
-        elif bound == self.start and _most(self.sign * (after - before)) > 0 and reached > self.start:
+        elif bound == self.start < reached and not self._never_advances(before, after, turn):
             self.guess = bound  # A size from data may hide that it is sometimes set to a larger number.
         else:
             self.bound = bound

@@ -183,6 +183,15 @@ def set_afresh_on_some_turns(x):
     return kept
 
 
+def farthest_points(x):
+    picked, distances, far = torch.zeros(len(x) // 2, dtype=torch.long), torch.full((len(x),), 1e9), 0
+    for i in range(len(picked)):
+        picked[i] = far
+        distances = distances.minimum((x - x[far]).square().sum(1))
+        far = distances.argmax()
+    return picked
+
+
 def swapping(x):
     a, b = x[0], x[0] + 1
     for row in x:
@@ -212,6 +221,7 @@ def swapping(x):
         counting_without_end,
         a_bound_by_assertion,
         set_afresh_on_some_turns,
+        farthest_points,
         swapping,
     ],
 )

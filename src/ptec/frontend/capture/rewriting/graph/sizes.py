@@ -96,13 +96,14 @@ class Sizes:
             return False
 
     def _candidates(self, symbol: sympy.Symbol, wanted: Sequence[sympy.Basic]) -> list[sympy.Integer]:
+        """Larger ones first, since a small one makes sizes of 1, which PyTorch takes for fixed."""
         now = int(self.env.backed_var_to_val[symbol])
         lo, hi = range_of(self.env.var_to_range[symbol])
         numbers = [abs(int(number)) for condition in wanted for number in condition.atoms(sympy.Integer)]
         landmarks = [*numbers, *map(int, self.env.backed_var_to_val.values()), lo, 2 * now if math.isinf(hi) else hi]
         values = {*range(now - _NEARBY, now + _NEARBY), *(mark + step for mark in landmarks for step in range(-2, 3))}
         allowed = [value for value in values if max(lo, _LEAST_TRACED) <= value <= hi]
-        return list(map(sympy.Integer, sorted(allowed, key=lambda value: (abs(value - now), value))))
+        return list(map(sympy.Integer, sorted(allowed, key=lambda value: (value < now, abs(value - now)))))
 
     def example_where(self, condition: sympy.Basic, assumed: Sequence[sympy.Basic]) -> Point | None:
         """Values for the inputs' symbols that meet the condition, and all that was assumed so far."""

@@ -84,13 +84,16 @@ class Trace:
         self.warnings: dict[str, None] = {}
         self.stop: Stop | None = None  # In case a bare `except` swallows it.
 
-    def frames(self, beyond: FrameType | None = None) -> Iterator[FrameType]:
-        """The model's, from the innermost."""
+    def frames(self, beyond: FrameType | None = None) -> list[FrameType]:
+        """The model's, from the innermost.
+
+        No local may hold this frame. The cycle would keep tensors alive, and export would lose track of them.
+        """
         if self._outermost is None:
-            return iter(())
-        start = beyond.f_back if beyond else sys._getframe()
-        inner = takewhile(lambda frame: frame is not self._outermost, frames_from(start))
-        return (frame for frame in inner if is_models(frame.f_code.co_filename))
+            return []
+        outwards = frames_from(beyond.f_back if beyond else sys._getframe(1))
+        inner = takewhile(lambda frame: frame is not self._outermost, outwards)
+        return [frame for frame in inner if is_models(frame.f_code.co_filename)]
 
     def call_model(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._outermost = sys._getframe()
