@@ -10,6 +10,7 @@ from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 import ptec
 from ptec import PtecError, exir, hf
 from ptec.errors import PtecWarning
+from ptec.hf import loading
 from tests.hf.models import DECODER, VOCABULARY, assert_follows, compile_to, saved, saved_with_words, tokenizer
 from tests.support import Loaded, compiled
 
@@ -110,6 +111,8 @@ def test_a_narrow_cache_is_small_and_close(cache, bytes_of_a_row, error, tmp_pat
         [got] = method(tokens[:, start:end].clone(), torch.tensor([start]))
         assert (got - want[:, end - 1]).norm() < error * want[:, end - 1].norm()
     assert ptec.check(program, source).matches
+    program.save(tmp_path / "model.pte")
+    assert loading.recorded_choices(tmp_path / "model.pte")["cache"] == cache  # So `ptec check` needs no --cache.
 
 
 def test_a_cache_that_cannot_hold_the_values_is_warned_of(tmp_path):

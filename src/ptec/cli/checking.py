@@ -49,9 +49,8 @@ def check(
             return Session(file, weights) if cpu is None else EmulatedSession(file, weights, cpu=cpu)
 
         session = open_file()
-        cache_kind = options.cache_for(source, cache, quantize)
         model = sources.load(
-            source, max_length, trust_remote_code, like=file, task=task, max_batch=max_batch, cache=cache_kind
+            source, max_length, trust_remote_code, like=file, task=task, max_batch=max_batch, cache=cache
         )
         recipe = recipe_named(quantize)
         if not judge(session, model, tolerance, bounds, recipe, source=source, cpu=cpu, say=say, show_step=show):

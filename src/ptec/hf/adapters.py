@@ -1,7 +1,9 @@
 """A LoRA adapter, which peft saves in place of a whole model."""
 
+import copy
 import json
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +47,17 @@ class Adapter(NamedTuple):
         replaced = {
             key.removeprefix("base_model.model.").replace(mark, "") for key in adapted.state_dict() if mark in key
         }
+        _untie(adapted, peft.tuners.lora.LoraLayer)
         return adapted.merge_and_unload(), replaced
+
+
+def _untie(adapted: Any, kind: Any) -> None:
+    """Merging adds to a weight in place, which would also change the layers that share it, as a tied head does."""
+    uses = Counter(weight.data_ptr() for _, weight in adapted.named_parameters(remove_duplicate=False))
+    for layer in (module.get_base_layer() for module in adapted.modules() if isinstance(module, kind)):
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if uses[weight.data_ptr()] > 1:
+                setattr(layer, name, copy.deepcopy(weight))
 
 
 def find(name: str) -> Adapter | None:

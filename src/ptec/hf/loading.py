@@ -64,5 +64,5 @@ def load(
 def recorded_choices(program: StrPath) -> dict[str, Any]:
     """The arguments of `load` that a file says it was made with."""
     constants = metadata.read(program)
-    recorded = {"task": metadata.TASK, "max_batch": metadata.MAX_BATCH}
+    recorded = {"task": metadata.TASK, "max_batch": metadata.MAX_BATCH, "cache": metadata.CACHE}
     return {choice: constants[name][0] for choice, name in recorded.items() if constants.get(name)}

@@ -1,6 +1,8 @@
 """Images and clips, read as a person sees and hears them, and written."""
 
 import io
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptec import files
-from ptec.errors import BadFileError
+from ptec.errors import BadFileError, PtecWarning
 from ptec.hf import hub
 
 IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 SOUND_FORMATS = {".wav": "WAV", ".flac": "FLAC"}
+_AT_MOST_16_BITS = ("PNG", "PPM")
+_CUT_SHORT = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)  # In libsndfile's log.
+_UNKNOWN_SIZE = 0x7F000000  # A program that writes to a pipe declares at least this many bytes.
 _COLORS = ("#d55e00", "#0072b2", "#007f5f", "#a8508a", "#8a6d00", "#444444")
 _PAUSES_A_PIECE = 150  # A pause is looked for at this share of a piece's length: 0.2 s of 30.
 
@@ -25,7 +30,7 @@ def _unreadable(path: Path, kind: str, formats: str, error: Exception) -> BadFil
 
 def _on_white(image: Any) -> Any:
     pillow = hub.require("PIL.Image")
-    if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
+    if image.mode.startswith("I"):  # Pillow would clip these, not scale them.
         image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
@@ -35,6 +40,8 @@ def read_image(path: Path) -> Any:
     pillow, operations = hub.require("PIL.Image"), hub.require("PIL.ImageOps")
     try:
         with pillow.open(path) as stored:
+            if stored.mode == "F" or (stored.mode == "I" and stored.format not in _AT_MOST_16_BITS):
+                raise ValueError("its pixels have 32 bits, and nothing says which value is white")
             return _on_white(operations.exif_transpose(stored))
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise _unreadable(path, "an image", "PNG, JPEG or WebP", error) from error
@@ -44,13 +51,19 @@ def read_audio(path: Path, rate: int) -> NDArray[np.float32]:
     """One channel, with `rate` samples a second."""
     soundfile, soxr = hub.require("soundfile"), hub.require("soxr")
     try:
-        with open(path, "rb") as file:
-            channels, stored_rate = soundfile.read(file, dtype="float32", always_2d=True)
+        with open(path, "rb") as file, soundfile.SoundFile(file) as sound:
+            channels = sound.read(sound.frames, dtype="float32", always_2d=True)
+            stored_rate, sizes = sound.samplerate, _CUT_SHORT.search(sound.extra_info)
     except (OSError, soundfile.LibsndfileError) as error:
         cause = ValueError(getattr(error, "error_string", error))
         raise _unreadable(path, "a clip", "WAV, FLAC, MP3 or Ogg", cause) from error
     if not channels.size or not np.isfinite(channels).all():
         raise BadFileError(f"{path} holds {'samples that are not numbers' if channels.size else 'no sound'}.")
+    if sizes and int(sizes[2]) < 0.99 * int(sizes[1]) and int(sizes[1]) < _UNKNOWN_SIZE:
+        share = int(sizes[2]) / int(sizes[1])
+        warnings.warn(
+            f"{path} is cut short: it has {share:.0%} of the sound that it declares.", PtecWarning, stacklevel=2
+        )
     samples: NDArray[np.float32] = channels.mean(1)
     return samples if stored_rate == rate else soxr.resample(samples, stored_rate, rate)
 

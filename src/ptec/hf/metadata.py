@@ -28,6 +28,7 @@ PAD = "get_pad_id"
 MASK = "get_mask_id"
 LABELS = "get_labels"
 HEAD = "get_head"  # What a text model labels: "sequence", "tokens", "answer" or "none".
+USES_TOKEN_TYPES = "use_token_types"  # Only if false: the tokenizer gives none, so that input is zeros.
 ACTIVATION = "get_activation"  # From logits to scores: "softmax", "sigmoid" or "none".
 PROMPT = "get_prompt"  # What goes before each text that is embedded.
 IMAGE_TOKEN = "get_image_token_id"

@@ -102,4 +102,7 @@ def features(processor: Any, samples: NDArray[np.float32]) -> Tensor:
     except Exception as error:  # It checks its settings only now.
         raise PtecError(f"The model's processor failed on the clip: {hub.first_line(error)}") from error
     values: Tensor = prepared[processor.model_input_names[0]]
+    mask = prepared.get("attention_mask")
+    if mask is not None and values.dim() == 3 and mask.shape == values.shape[:2]:
+        values = values[:, : int(mask.sum())]  # The file takes no mask, so it must not see the frames that are masked.
     return values.float()

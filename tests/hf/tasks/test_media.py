@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from ptec import PtecError
+from ptec.errors import PtecWarning
 from ptec.hf import media
 from tests.hf.tasks.support import RATE, clip, picture, tones
 
@@ -23,6 +24,7 @@ def _turned(image, path):
         ("L", lambda image, path: image.convert("L").save(path)),
         ("L", lambda image, path: image.convert("LA").save(path)),
         ("L", lambda image, path: Image.fromarray(np.asarray(image.convert("L")) * np.uint16(257)).save(path)),
+        ("L", lambda image, path: Image.fromarray(np.asarray(image.convert("L")) * np.uint16(257)).save(path, "PPM")),
         ("P", lambda image, path: image.convert("P").save(path)),
     ],
 )
@@ -61,6 +63,24 @@ def test_a_cut_image_and_an_empty_clip_are_refused(tmp_path):
         media.read_image(path)
     with pytest.raises(PtecError, match="no sound"):
         media.read_audio(clip(tones(0), tmp_path / "a.wav"), RATE)
+
+
+@pytest.mark.parametrize("mode", ["F", "I"])
+def test_an_image_of_an_unknown_range_is_refused(mode, tmp_path):
+    picture().convert(mode).save(tmp_path / "a.tif")
+    with pytest.raises(PtecError, match="32 bits"):
+        media.read_image(tmp_path / "a.tif")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cut_clip_is_warned_of_but_not_one_that_was_written_to_a_pipe(tmp_path):
+    whole = (path := clip(tones(1), tmp_path / "a.wav")).read_bytes()
+    path.write_bytes(whole[: -2 * RATE])
+    with pytest.warns(PtecWarning, match="cut short: it has 50%"):
+        media.read_audio(path, RATE)
+    size = whole.index(b"data") + 4
+    path.write_bytes(whole[:size] + (0x7FFFF000).to_bytes(4, "little") + whole[size + 4 :])
+    assert np.array_equal(media.read_audio(path, RATE), tones(1))
 
 
 def test_a_long_clip_is_cut_in_its_pauses():

@@ -9,10 +9,11 @@ import torch
 import transformers
 
 from ptec import hf
-from ptec.hf import media, metadata
+from ptec.hf import media, metadata, processing
 from ptec.hf.tasks.seq2seq.steering import steering
 from ptec.hf.uses.seq2seq import finished
 from tests.cli.support import ptec  # noqa: F401
+from tests.hf import models
 from tests.hf.models import VOCABULARY
 from tests.hf.tasks.support import RATE, WORDS, built, clip, letter_tokenizer, saved, tones
 from tests.support import Loaded, assert_same, compiled
@@ -51,6 +52,7 @@ def test_whisper_says_what_generate_says(ptec):  # noqa: F811
     assert len(parts) >= 3
     assert run("--audio", clip(long), "--max-new-tokens", 10, "--language", "de") == {"text": " ".join(parts)}
     ptec("run", "m.pte", "--audio", "clip.wav", "--language", "fox", ok=False).assert_fails_with("language fox")
+    ptec("run", "m.pte", "--audio", "clip.wav", "--language", "translate", ok=False).assert_fails_with("its code")
 
 
 @pytest.mark.parametrize(
@@ -131,3 +133,12 @@ def test_a_sample_becomes_the_calls_that_an_app_would_make(ptec):  # noqa: F811
     assert (first, [int(position) for _, (_, _, position) in steps]) == ("encoder", [0, 1, 2, 3])
     chosen = [int(method.run(name, *call)[0].argmax()) for name, call in steps]
     assert chosen[:-1] == [int(token) for _, (token, _, _) in steps[1:]]
+
+
+@pytest.mark.parametrize("count", [4000, 4160])
+def test_a_frame_that_the_processor_masks_is_left_out(count, tmp_path):
+    model = models.saved(tmp_path, "Wav2Vec2BertForCTC", **models.ENCODER, vocab_size=12, initializer_range=0.2)
+    processor, samples = transformers.SeamlessM4TFeatureExtractor(), tones(1)[:count]
+    inputs = processor(samples, sampling_rate=RATE, return_tensors="pt")
+    want = model(**inputs).logits[:, : inputs.attention_mask.sum()]
+    assert_same([model(processing.features(processor, samples)).logits], [want])

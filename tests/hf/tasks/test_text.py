@@ -11,8 +11,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from ptec import hf, load
-from ptec.hf import metadata
+from ptec import PtecError, hf, load
+from ptec.errors import PtecWarning
+from ptec.hf import hub, metadata
 from tests.cli.support import ptec  # noqa: F401
 from tests.hf import models
 from tests.hf.models import TEXT_ENCODER, VOCABULARY
@@ -190,3 +191,55 @@ def test_a_file_without_the_later_constants_still_matches(ptec):  # noqa: F811
     source.constants = {metadata.TOKENIZER_DIGEST: source.constants[metadata.TOKENIZER_DIGEST]}
     models.compile_to(source, "m.pte")
     assert "m.pte matches" in ptec("check", "m.pte", "hf:tiny").out
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
+        {"layer_replication": [[0, 2], [1, 2]]},
+    ],
+)
+def test_an_adapter_changes_only_its_own_use_of_a_shared_weight(settings, ptec):  # noqa: F811
+    models.saved("tiny", "LlamaForCausalLM", **models.DECODER, tie_word_embeddings=True)
+    base, tokens = transformers.AutoModelForCausalLM.from_pretrained("tiny"), torch.tensor([[5, 9, 200]])
+    adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **settings)).eval()
+    adapted.requires_grad_(False).save_pretrained("adapter")
+    merged = hub.Checkpoint("adapter", trust_remote_code=False).model("AutoModelForCausalLM")
+    assert_same([merged(tokens, use_cache=False).logits], [adapted(tokens, use_cache=False).logits])
+
+
+def test_a_decoder_with_a_head_is_padded_as_its_configuration_says(ptec):  # noqa: F811
+    settings = models.DECODER | {"num_hidden_layers": 1, "pad_token_id": 7}
+    model = models.saved("tiny", "LlamaForSequenceClassification", **settings)
+    TOKENIZER.save_pretrained("tiny")
+    with pytest.warns(PtecWarning, match="tokenizer"):
+        source = hf.load("tiny", max_length=8)
+    tokens = torch.tensor([[5, 6, 8], [5, 6, source.constants[metadata.PAD]]])
+    [got] = Loaded(compiled(source.methods))(tokens, torch.tensor([[1, 1, 1], [1, 1, 0]]))
+    assert_same([got[1:]], [model(tokens[1:, :2]).logits])
+
+
+def test_a_decoder_without_a_padding_token_takes_one_text(ptec):  # noqa: F811
+    models.saved("tiny", "GPT2ForSequenceClassification", vocab_size=VOCABULARY, n_embd=16, n_layer=1, n_head=2)
+    assert hf.load("tiny", max_length=8).constants[metadata.MAX_BATCH] == 1
+    with pytest.raises(PtecError, match="one text at a time.*pad_token_id"):
+        hf.load("tiny", max_batch=2)
+
+
+def test_a_model_that_reads_its_padding_is_warned_of(ptec):  # noqa: F811
+    models.saved("tiny", "ConvBertModel", **TEXT_ENCODER, embedding_size=32)
+    with pytest.warns(PtecWarning, match="Padding changes the results.*same length"):
+        hf.load("tiny")
+
+
+def test_token_types_are_given_only_if_the_tokenizer_gives_them(ptec):  # noqa: F811
+    model = bert("ForSequenceClassification", id2label={0: "fits"})
+    plain = transformers.PreTrainedTokenizerFast(tokenizer_object=TOKENIZER.backend_tokenizer)
+    plain.save_pretrained("tiny")
+    [result] = built(ptec)[1]("--prompt", "who ran?", "--context", "the fox")["results"]
+    want = model(**plain("who ran?", "the fox", return_tensors="pt")).logits.item()
+    assert result["labels"][0]["logit"] == pytest.approx(want, abs=1e-5)

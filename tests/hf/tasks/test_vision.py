@@ -65,3 +65,5 @@ def test_prompts_are_labels_for_clip(family, padding, ptec):  # noqa: F811
     want = dict(zip(prompts, (logits.sigmoid() if padding else logits.softmax(0)).tolist(), strict=True))
     found = built(ptec)[1]("--image", "a.png", "--prompt", prompts[0], "--prompt", prompts[1])["labels"]
     assert {x["label"]: x["score"] for x in found} == pytest.approx(want, abs=1e-4)
+    if padding:
+        ptec("compile", "hf:tiny", "-o", "m.pte", "--max-length", "8", ok=False).assert_fails_with("its full length")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ptec import files
 from ptec.api.model import Model
+from ptec.errors import ShapeError
 from ptec.hf import hub, metadata
 from ptec.hf.tasks import image, text
 from ptec.hf.tasks.encoder import Call, Encoder, joined
@@ -68,6 +69,10 @@ def _build(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -> Mod
     ]
     loaded = checkpoint.any_tokenizer()
     if is_padded := _counts_padding(texts, *calls[1]):
+        if length != length_of(checkpoint.name, original, None, text.DEFAULT_LENGTH):
+            raise ShapeError(
+                f"{checkpoint.name} reads texts that are padded to its full length. Leave out --max-length."
+            )
         calls = [(torch.nn.functional.pad(tokens, (0, length - tokens.shape[1])),) for tokens, _ in calls]
     for_images = image.exported(images, config.vision_config, checkpoint, max_batch=1)
     pixels = torch.ones(1, config.vision_config.num_channels, *for_images.constants[metadata.IMAGE_SIZE])

@@ -37,9 +37,11 @@ def refusal(name: str, cause: str) -> UnsupportedError:
 def _positions(model: Any) -> int | None:
     """How many tokens the model was made for."""
     count: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not count or count < 0:  # XLNet says -1 for no limit.
+        return None
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)  # RoBERTa and its kin count positions from after this.
-    return count - padding - 1 if count and padding is not None else count
+    return count - padding - 1 if padding is not None else count
 
 
 def length_of(name: str, model: Any, asked: int | None, default: int) -> int:

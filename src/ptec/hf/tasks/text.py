@@ -1,5 +1,7 @@
 """Text encoders, bare or with a head."""
 
+import inspect
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ptec.api.model import Model
+from ptec.errors import PtecWarning, ShapeError
 from ptec.hf import fetching, hub, metadata, tokenizer
 from ptec.hf.tasks.encoder import Call, Encoder, axes, label_constants, token_ids
 from ptec.hf.tasks.task import Options, Task, length_of
@@ -61,6 +64,31 @@ def random_texts(config: Any, max_length: int, max_batch: int, end: int | None =
     return [call(*size) for size in sizes]
 
 
+def _ignores_padding(encoder: Encoder, call: Call, pad: int) -> bool:
+    """`call` has tokens, their mask, and perhaps their types. Its last text is tried with and without its padding."""
+    tokens, mask, *types = (x[-1:] for x in call)
+    alone = encoder(*(x[:, : int(mask.sum())] for x in (tokens, mask, *types)))
+    padded = encoder(tokens.where(mask == 1, pad), mask, *(x * mask for x in types))
+    return all(
+        torch.allclose(got[:, : want.shape[1]], want, rtol=0, atol=1e-3 * want.abs().max().item())
+        for got, want in zip(padded, alone, strict=True)
+    )
+
+
+def _pad_constant(encoder: Encoder, name: str, loaded: Any, call: Call) -> dict[str, int]:
+    """A decoder with a head finds a text's end by its configuration's padding, which may not be the tokenizer's."""
+    config = encoder.model.config.get_text_config()
+    named = (getattr(holder, "pad_token_id", None) for holder in (loaded, config))
+    pads = [pad for pad in dict.fromkeys(named) if pad is not None and 0 <= pad < config.vocab_size]
+    for pad in pads:
+        if _ignores_padding(encoder, call, pad):
+            return {metadata.PAD: pad}
+    if pads:
+        advice = "Put only texts of the same length in one call."
+        warnings.warn(f"Padding changes the results of {name}, despite the mask. {advice}", PtecWarning, stacklevel=2)
+    return {}
+
+
 def exported(encoder: Encoder, name: str, loaded: Any, calls: list[Call]) -> Model:
     """`encoder` takes batches of tokens, and tensors of the same shape, up to the sizes in `calls`."""
     max_batch, max_length = (max(call[0].shape[axis] for call in calls) for axis in (0, 1))
@@ -71,6 +99,8 @@ def exported(encoder: Encoder, name: str, loaded: Any, calls: list[Call]) -> Mod
         metadata.MAX_BATCH: max_batch,
         **tokenizer.special_ids(loaded),
     }
+    if max_batch > 1 and len(calls[0]) > 1:
+        model.constants |= _pad_constant(encoder, name, loaded, calls[0])
     tokenizer.attach(model, name, loaded, has_runner=False)
 
     def calls_for(path: Path) -> Iterator[tuple[str, Call]]:
@@ -96,17 +126,42 @@ def _auto_class(config: Any, architecture: str) -> str | None:
     return f"AutoModel{head}" if is_encoder and is_text_model(config, f"AutoModel{head}") else None
 
 
+def _most_texts(name: str, model: Any, asked: int | None) -> int:
+    """A decoder with a head needs a padding token to find where each text of a batch ends."""
+    if getattr(model.config.get_text_config(), "pad_token_id", 0) is None:
+        try:
+            model(input_ids=torch.ones(2, 2, dtype=torch.long))
+        except ValueError as error:
+            if (asked or 1) == 1:
+                return 1
+            advice = "Set pad_token_id in its config.json, or leave out --max-batch."
+            raise ShapeError(f"{name} takes one text at a time. {advice}") from error
+    return asked or MOST_TEXTS
+
+
+def _takes_types(model: Any, are_given: bool) -> bool:
+    """XLNet has no table of them, and only compares those that its tokenizer gives."""
+    count = getattr(model.config.get_text_config(), "type_vocab_size", None)
+    if count is None:
+        return are_given and "token_type_ids" in inspect.signature(model.forward).parameters
+    return bool(count > 1)
+
+
 def _build(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -> Model:
     original = checkpoint.model(auto_class)
     config, head = original.config.get_text_config(), _HEADS.get(auto_class.removeprefix("AutoModel"), "none")
     length = length_of(checkpoint.name, original, options.max_length, DEFAULT_LENGTH)
     has_decoder = getattr(original.config, "is_encoder_decoder", False)
-    calls = random_texts(config, length, options.max_batch or MOST_TEXTS, config.eos_token_id if has_decoder else None)
-    if head not in ("sequence", "answer") or getattr(config, "type_vocab_size", 0) < 2:
+    batch, loaded = _most_texts(checkpoint.name, original, options.max_batch), checkpoint.any_tokenizer()
+    calls = random_texts(config, length, batch, config.eos_token_id if has_decoder else None)
+    gives_types = loaded is not None and "token_type_ids" in loaded.model_input_names
+    if head not in ("sequence", "answer") or not _takes_types(original, gives_types):
         calls = [call[:2] for call in calls]
     encoder = _ClassifierAtEnd(original) if has_decoder else _TextEncoder(original)
-    model = exported(encoder, checkpoint.name, checkpoint.any_tokenizer(), calls)
+    model = exported(encoder, checkpoint.name, loaded, calls)
     model.constants[metadata.HEAD] = head
+    if len(calls[0]) == 3 and loaded is not None and not gives_types:
+        model.constants[metadata.USES_TOKEN_TYPES] = False
     if head in ("sequence", "tokens"):
         model.constants |= label_constants(original.config)
         model._scores = "labels"

@@ -64,7 +64,8 @@ class Compiled:
         """Gives the results without their axis of the batch."""
         padding = max(0, self.constant(metadata.MIN_LENGTH, 1) - len(encoding.ids))
         ids = torch.tensor([encoding.ids + [self.constant(metadata.PAD, 0)] * padding])
-        inputs = ids, torch.ones_like(ids), torch.tensor([encoding.type_ids])
+        types = torch.tensor([encoding.type_ids]) * self.constant(metadata.USES_TOKEN_TYPES, True)
+        inputs = ids, torch.ones_like(ids), types
         return [x[0] for x in self.call(method, *inputs[: len(self.session.method(method).inputs)])]
 
     def image(self) -> Any:

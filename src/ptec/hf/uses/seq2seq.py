@@ -20,6 +20,7 @@ from ptec.hf.uses.sound import in_pieces
 from ptec.hf.uses.use import Answer, Request, Use
 
 _TIMES_A_SECOND = 50  # Of Whisper's timestamps.
+_LONGEST_CODE = 3  # Of Whisper's languages.
 _LANGUAGE_TOKENS = ("<|{}|>", "__{}__", "{}")  # As Whisper, M2M100, and NLLB and mBART write them.
 
 
@@ -44,7 +45,8 @@ def _language(file: Compiled) -> list[int]:
     """The token that follows the start, if the user chose one."""
     if (code := file.request.language) is None:
         return []
-    for form in _LANGUAGE_TOKENS:
+    is_task = metadata.NO_TIMESTAMPS in file.constants and len(code) > _LONGEST_CODE  # As "translate" is.
+    for form in () if is_task else _LANGUAGE_TOKENS:
         token = file.tokenizer.token_to_id(form.format(code))
         if token is not None and (form != "{}" or not file.tokenizer.decode([token])):
             return [token]
