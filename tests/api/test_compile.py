@@ -144,10 +144,10 @@ def test_every_unsupported_operator_is_listed_with_its_place():
             self.inner = Inner()
 
         def forward(self, x):
-            return torch.linalg.matrix_exp(x + self.inner(x))
+            return torch.linalg.ldl_factor(x + self.inner(x))[0]
 
     with pytest.raises(
-        ptec.PtecError, match=r"(?s)zeta.*in inner at test_compile.py:\d+.*matrix_exp.*test_compile.py:\d+"
+        ptec.PtecError, match=r"(?s)zeta.*in inner at test_compile.py:\d+.*ldl_factor.*test_compile.py:\d+"
     ):
         ptec.compile(Outer(), (torch.randn(3, 3),))
 
@@ -193,14 +193,6 @@ def test_a_branch_that_a_size_of_one_would_take_is_warned_about(test):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         check(model, torch.ones(3), torch.ones(2), dims=[{0: Dim("rows", min=2, max=8)}])
-
-
-def test_a_branch_on_data_is_explained():
-    def model(x):
-        return x if x.sum() > 0 else -x
-
-    with pytest.raises(ptec.PtecError, match=r"(?s)test_compile.py:\d+.*torch.cond"):
-        exported(model, (torch.randn(6),))
 
 
 @pytest.mark.parametrize("contents", [None, b"", b"not an archive", "cut", "state dict"])
@@ -250,9 +242,13 @@ def test_a_dim_that_pytorch_cannot_prove_is_proved_here():
 
 
 @pytest.mark.parametrize("test", [lambda n: n > 4, lambda n: n % 2 == 0, lambda n: n % 4 == 0, lambda n: n != 7])
-def test_a_dim_that_really_is_limited_is_still_refused(test):
+def test_a_dim_that_python_tests_is_not_taken_for_proved(test):
+    check(lambda x: x + 1 if test(x.shape[0]) else x, *map(torch.randn, (6, 4, 7, 8)), dims=[{0: rows}])
+
+
+def test_a_dim_that_an_operator_limits_is_refused():
     with pytest.raises(ptec.PtecError, match="declared dynamic cannot stay so"):
-        exported(lambda x: x + 1 if test(x.shape[0]) else x, (torch.randn(6),), [{0: rows}])
+        exported(lambda x: x + torch.ones(6), (torch.randn(6),), [{0: rows}])
 
 
 def test_watching_for_fixed_sizes_does_not_disturb_the_trace():
