@@ -138,7 +138,6 @@ class Capturing:
                 with watching_sizes(size_lines), noting_caught_tests(self._caught):
                     return self._export(strict=False)
             except Exception as error:
-                self._caught.clear()
                 with suppress(Exception):
                     program, self._is_strict = self._export(strict=True), True
                     return program

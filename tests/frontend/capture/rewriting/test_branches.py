@@ -214,6 +214,13 @@ def a_division_by_what_may_be_zero(x):
         return x
 
 
+def a_root_of_what_may_be_negative(x):
+    try:
+        return x * math.sqrt(x[0, 0].item())
+    except ValueError:
+        return x
+
+
 def whole_tensors_compared(x):
     best = -math.inf
     for row in x:
@@ -261,6 +268,7 @@ def a_single_row(x):
         sizes_under_three,
         errors_that_the_model_catches,
         a_division_by_what_may_be_zero,
+        a_root_of_what_may_be_negative,
         whole_tensors_compared,
         truth_asked_by_a_builtin,
         an_identity_test_that_export_cannot_see,
@@ -337,6 +345,18 @@ def test_assert_and_raise_become_guards_with_their_message(x, words):
     assert_same(program.run(torch.ones(5, 3)), [torch.full((5, 3), 2.0)])
     with pytest.raises(ptec.PtecError, match=words):
         program.run(x)
+
+
+def test_an_integer_that_would_wrap_fails_the_call():
+    def model(x):
+        digest = 0
+        for value in x[:, 0].long().tolist():
+            digest = digest * 6364136223 + value
+        return torch.tensor(digest % 5)
+
+    program = agrees(model, torch.ones(2, 3), backends=["portable"]).program
+    with pytest.raises(ptec.PtecError, match="an integer passes 64 bits"):
+        program.run(torch.ones(3, 3))
 
 
 def test_what_a_branch_checks_holds_only_there():

@@ -91,6 +91,15 @@ class Expressions(ast.NodeTransformer):
             node.left = ast.copy_location(helper("decided", node.left), node)
         return node
 
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        node.subject = self.visit(node.subject)
+        if any(isinstance(part, ast.MatchClass) for case in node.cases for part in ast.walk(case.pattern)):
+            node.subject = ast.copy_location(helper("classified", node.subject), node)
+        for case in node.cases:  # A pattern may hold no call.
+            case.guard = case.guard and self.visit(case.guard)
+            case.body = list(map(self.visit, case.body))
+        return node
+
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         """`[y for x in xs if c]` is `collected(lambda out: each(xs, lambda v: [out.append(y) for x in (v,) if c]))`."""
         shares_variables = any(isinstance(inner, ast.NamedExpr | ast.Lambda) for inner in ast.walk(node))

@@ -9,6 +9,7 @@ from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ptec.frontend.capture.rewriting.running import sequences, tensors
@@ -20,10 +21,19 @@ from ptec.frontend.capture.rewriting.running.lists import Listed, Varied, of_par
 from ptec.frontend.capture.rewriting.running.paths import explore
 from ptec.frontend.capture.rewriting.running.sequences import Indexed, is_varying, number
 from ptec.frontend.capture.rewriting.running.trace import ACTIVE, active
+from ptec.frontend.capture.rewriting.stops import Certain
 from ptec.frontend.symbolic import SYMBOLIC
 
 _REAL_FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "atan", "erf")
 _TESTS = ("isnan", "isinf", "isfinite")
+
+
+class _OutOfDomain(Certain, ValueError):
+    pass
+
+
+class _TooLarge(Certain, OverflowError):
+    pass
 
 
 def _scalar(value: Any) -> Any:
@@ -119,7 +129,8 @@ def _of_reals(name: str, value: Any, *others: Any) -> Any:
     result = getattr(torch, name)(operand)
     if name in _TESTS:
         return result.item()
-    torch._assert_async(result.isfinite() | ~operand.isfinite(), "math domain error")
+    if active().decide(truth(operand.isfinite() & ~result.isfinite())):
+        raise (_TooLarge("math range error") if name == "exp" else _OutOfDomain("math domain error"))
     return result.item() / _of_reals(name, *others) if others else result.item()
 
 
@@ -155,6 +166,7 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     reversed: sequences.backwards,
     itertools.count: sequences.counted,
     operator.index: number,
+    np.isscalar: lambda value: isinstance(value, SYMBOLIC) or np.isscalar(value),
     **{function: partial(_extreme, function.__name__) for function in (min, max)},
     **{function: partial(_quantified, function.__name__) for function in (any, all)},
     **{getattr(math, name): partial(_of_reals, name) for name in (*_REAL_FUNCTIONS, *_TESTS)},
@@ -195,6 +207,13 @@ def each(iterable: Any, step: Callable[[Any], Any]) -> None:
     for_each(iterable, lambda item: explore(partial(run, item), variables), variables, None)
 
 
+def classified(subject: Any) -> Any:
+    """For a `match` by class, which would find PyTorch's in place of `int` or `float`."""
+    if isinstance(subject, SYMBOLIC):
+        active().refuse("`match` tests the class of a number that depends on data. Use `isinstance` instead.")
+    return subject
+
+
 def adopted(function: FunctionType) -> FunctionType:
     """For each function that rewritten code defines."""
     if trace := ACTIVE.get():
@@ -207,4 +226,6 @@ class Helpers(SimpleNamespace):
     __eq__ = object.__eq__
 
 
-HELPERS = Helpers(**{f.__name__: f for f in (call, symbolic, decided, indexed, listed, collected, each, adopted)})
+HELPERS = Helpers(
+    **{f.__name__: f for f in (call, symbolic, decided, indexed, listed, collected, each, classified, adopted)}
+)

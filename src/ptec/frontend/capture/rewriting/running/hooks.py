@@ -36,6 +36,7 @@ from ptec.frontend.symbolic import SYMBOLIC
 
 _RELAYS = ("__bool__", "_tensor_min_max", "<lambda>", "method", "__contains__", "__pow__", "__rpow__")
 _OWN_RELAYS = (__file__, helpers.__file__)
+_SMALL_FACTOR = 1 << 10
 _MOST_PICKED = 64
 Hook = Callable[..., Any]
 
@@ -94,6 +95,17 @@ def _compare(compare: Hook, trace: Trace, original: Hook, frame: FrameType, numb
     usual = original(number, other)
     is_kept = usual is NotImplemented or not _is_rewritten(trace, frame)
     return usual if is_kept else compared(number, compare, other, usual)
+
+
+def _multiply(trace: Trace, original: Hook, frame: FrameType, number: torch.SymInt, other: Any) -> Any:
+    """Python's integers grow, and the runtime's wrap round."""
+    result, sizes = original(number, other), trace.recorder.sizes
+    is_from_data = isinstance(result, torch.SymInt) and not sizes.is_of_inputs(result.node.expr)
+    is_by_small_number = isinstance(other, int) and abs(other) <= _SMALL_FACTOR
+    if is_from_data and not is_by_small_number and _is_rewritten(trace, frame):
+        magnitude = (boxed(number).double() * boxed(other)).abs()
+        torch._assert_async(magnitude < 2.0**63, "an integer passes 64 bits")
+    return result
 
 
 class _ByZero(Certain, ZeroDivisionError):
@@ -227,6 +239,7 @@ def _hooks() -> Iterator[tuple[Any, str, Hook]]:
     yield from ((kind, name, partial(_divide, divisor)) for kind, name, divisor in DIVISIONS)
     yield from ((number, "__str__", _format) for number in SYMBOLIC)
     yield torch.Tensor, "__iter__", _iter
+    yield from ((torch.SymInt, name, _multiply) for name in ("__mul__", "__rmul__"))
     yield torch.Tensor, "item", _item
     yield torch.Tensor, "__contains__", _contains
     yield torch.Tensor, "contiguous", _contiguous
