@@ -96,25 +96,21 @@ def test_a_refusal_names_the_least_that_fits():
 
 
 @pytest.mark.filterwarnings("error::ptec.errors.PtecWarning")
-def test_the_workspace_counts_although_the_arena_fits():
+def test_a_file_whose_arenas_fit_keeps_its_bytes_and_its_workspace_is_warned_of():
     model, calls, _ = images()
-    whole = compiled(exported(model, calls))
-    assert described(whole)["memory"]["arenas"] < 200_000 < needed(whole)
-    assert needed(check(model, *calls, backends=["xnnpack"], memory_budget=200_000).program) <= 200_000
-    assert compiled(exported(model, calls), memory_budget=needed(whole)).to_bytes() == whole.to_bytes()
-
-
-def test_a_file_whose_arena_fits_keeps_its_bytes_if_no_tiling_holds_the_workspace():
-    model, calls, _ = images()
-    whole = compiled(exported(model, calls))
-    with pytest.warns(PtecWarning, match="workspace takes about"):
-        program = compiled(exported(model, calls), memory_budget=described(whole)["memory"]["arenas"])
-    assert program.to_bytes() == whole.to_bytes()
+    source = exported(model, calls)
+    whole = compiled(source)
+    arenas = described(whole)["memory"]["arenas"]
+    for budget in arenas, needed(whole) - 1:
+        figures = f"take {arenas:,} bytes .* budget of {budget:,}, .* about {needed(whole) - arenas:,} more"
+        with pytest.warns(PtecWarning, match=figures):
+            assert compiled(source, memory_budget=budget).to_bytes() == whole.to_bytes()
+    assert compiled(source, memory_budget=needed(whole)).to_bytes() == whole.to_bytes()
 
 
 def test_a_workspace_that_no_tiling_brings_within_the_budget_is_warned_of():
     model, calls, _ = images()
-    with pytest.warns(PtecWarning, match=r"workspace takes about [\d,]+ more. The least budget that holds both"):
+    with pytest.warns(PtecWarning, match=r"workspace takes about [\d,]+ more. With strips the two take at least"):
         program = check(model, *calls, backends=["xnnpack"], memory_budget=38_000, _profile=FINE).program
     assert described(program)["memory"]["arenas"] <= 38_000
 
@@ -134,9 +130,11 @@ def test_static_int8_goes_by_strips_and_gives_the_same_codes(backend):
         exported(model, calls),
         {"backend": backend, "quantize": "static", "calibration": [tuple(calls)] * 4},
     )
-    whole = compiled(source, **options)
-    tiled = compiled(source, **options, memory_budget=needed(whole) * 2 // 3)
-    assert needed(tiled) <= needed(whole) * 2 // 3
+    whole = compiled(source, **options, _profile=FINE)
+    budget = described(whole)["memory"]["arenas"] * 2 // 3
+    tiled = compiled(source, **options, memory_budget=budget, _profile=FINE)
+    assert needed(tiled) <= budget
+    assert compiled(source, **options, memory_budget=needed(whole), _profile=FINE).to_bytes() == whole.to_bytes()
     assert_same(Loaded(tiled)(*calls), Loaded(whole)(*calls), tolerance=1e-6)
 
 

@@ -46,6 +46,23 @@ class _Size(NamedTuple):
 Lowered = tuple[Function, list[Tiling]]
 
 
+def _warn_of_workspace(method: str, size: _Size, budget: int, advice: str) -> None:
+    warnings.warn(
+        f"The arenas of {method} take {size.arenas:,} bytes and fit the budget of {budget:,}, but XNNPACK's workspace "
+        f"takes about {size.workspace:,} more.{advice}",
+        PtecWarning,
+        stacklevel=2,
+    )
+
+
+def warn_if_workspace_exceeds(method: Method, budget: int) -> None:
+    """For a method whose arenas fit as they are, so that the budget must not change it."""
+    size = _Size(sum(method.arenas), Heaps().of(method).workspace)
+    if size.total > budget:
+        advice = f" Only a budget below {size.arenas:,} makes layers go by strips."
+        _warn_of_workspace(method.name, size, budget, advice)
+
+
 class Fitter:
     """Holds a function as it is before its backend's passes, which are `lowering`."""
 
@@ -53,7 +70,7 @@ class Fitter:
         self, function: Function, lowering: Sequence[Pass], target: Target, options: EmitOptions, on_kernels: bool
     ) -> None:
         self._function, self._lowering, self._target = copied(function), lowering, target
-        self._options, self._budget = replace(options, memory_budget=None), options.memory_budget or 0
+        self._options, self.budget = replace(options, memory_budget=None), options.memory_budget or 0
         self._on_kernels = on_kernels
         self._sizes: dict[_Choice, _Size] = {}
         self._state_bytes = 0
@@ -101,7 +118,7 @@ class Fitter:
         """With which the arenas and XNNPACK's workspace together are within the budget."""
 
         def fits(rung: int) -> bool:
-            return self._size(self._choice(rung)).total <= self._budget
+            return self._size(self._choice(rung)).total <= self.budget
 
         if (fitting := next(filter(fits, _TIGHTEST), None)) is None:
             return None
@@ -114,25 +131,6 @@ class Fitter:
     def _least(self) -> _Size:
         return min((self._size(self._choice(rung)) for rung in _TIGHTEST), key=lambda size: size.total)
 
-    def _warn_of(self, workspace: float) -> None:
-        least = self._least().total
-        warnings.warn(
-            f"The arenas of {self._function.name} fit in {self._budget:,} bytes, but XNNPACK's workspace takes about "
-            f"{workspace:,} more." + (f" The least budget that holds both is {least:,} bytes." * (least < math.inf)),
-            PtecWarning,
-            stacklevel=2,
-        )
-
-    def with_workspace(self, method: Method, listeners: Sequence[Listener]) -> Lowered | None:
-        """For a method whose arenas fit: a tiling if it needs one to hold its workspace too, and there is one."""
-        workspace, self._state_bytes = Heaps().of(method).workspace, sum(method.arenas[1:])
-        if sum(method.arenas) + workspace <= self._budget:
-            return None
-        if choice := self._cheapest():
-            return self._lowered(choice, listeners)
-        self._warn_of(workspace)
-        return None
-
     def after(self, miss: OverBudgetError, listeners: Sequence[Listener]) -> Lowered:
         """For a method whose arenas do not fit. Whole delegates may get by, since they keep tensors to themselves."""
         self._state_bytes = miss.state_bytes
@@ -140,9 +138,11 @@ class Fitter:
             return self._lowered(choice, listeners)
         whole = replace(self._target.profile, cut_bytes=_NEVER, delegate_weight_bytes=_NEVER, batch_bytes=_NEVER)
         choices = [*map(self._choice, _TIGHTEST), *([] if self._on_kernels else [_Choice((), whole)])]
-        if fitting := [choice for choice in choices if self._size(choice).arenas <= self._budget]:
+        if fitting := [choice for choice in choices if self._size(choice).arenas <= self.budget]:
             choice = min(fitting, key=lambda choice: self._size(choice).total)
-            self._warn_of(self._size(choice).workspace)
+            total = self._least().total
+            advice = f" With strips the two take at least {total:,} bytes." * (total < math.inf)
+            _warn_of_workspace(self._function.name, self._size(choice), self.budget, advice)
             return self._lowered(choice, listeners)
         least = min([_Size(miss.needed), *map(self._size, choices)], key=lambda size: size.arenas)
         cost = f", with {least.extra_work:.0%} more arithmetic" * (least.extra_work >= _NOTABLE_WORK)

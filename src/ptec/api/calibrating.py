@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -14,8 +14,9 @@ from ptec.api.pipeline import Settings
 from ptec.api.program import Program
 from ptec.api.samples import Calibration, calls_of, read
 from ptec.backends.tiling.fitting import Tiler, tile
-from ptec.errors import PtecError, PtecWarning
+from ptec.errors import MemoryBudgetError, PtecError, PtecWarning
 from ptec.ir import Function
+from ptec.ir.copying import copied
 from ptec.notes import LayerNote, Tiling
 from ptec.ops.weight import on_threads
 from ptec.passes import SCHEDULE
@@ -131,12 +132,21 @@ class Compilation:
         with reproducibly():
             fitting = list(map(calls_of, samples.fitting()))
             layers = static.quantize(functions, self.target, fitting, has_integers, self.show)
-        # A budget chooses its own strips, and a selective build may lack the kernels that cut them.
-        is_free = self.settings.emit.memory_budget is None and not self.is_selective
-        tilings = {x.name: _in_strips(x, self.target) for x in functions if is_free and not has_integers}
+        if has_integers or self.is_selective:  # A selective build may lack the kernels that cut strips.
+            return self._noted(functions, layers)
+        with suppress(MemoryBudgetError):
+            if program := self._in_usual_strips(list(map(copied, functions)), layers):
+                return program
+        return self._noted(functions, layers)
+
+    def _in_usual_strips(self, functions: list[Function], layers: dict[str, list[LayerNote]]) -> Program | None:
+        """None if they miss the memory budget, which then chooses its own."""
+        tilings = {x.name: _in_strips(x, self.target) for x in functions}
         program = self._noted(functions, layers)
         for name, notes in (program._notes or {}).items():
-            notes.tilings = tilings.get(name, notes.tilings)
+            if notes.tilings:
+                return None
+            notes.tilings = tilings[name]
         return program
 
     def measured(self, model: Model, recipe: Recipe, calibration: Calibration | None, budget: int | None) -> Program:

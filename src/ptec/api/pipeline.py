@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from ptec.api.budget import Fitter, Lowered
+from ptec.api.budget import Fitter, Lowered, warn_if_workspace_exceeds
 from ptec.api.interfaces import warn_about_interfaces
 from ptec.backends.backend import Backend
 from ptec.backends.portable import LOWER
@@ -58,14 +58,12 @@ def _emit_within_budgets(
     while True:
         try:
             executable, notes = emit([(lowered[x.name][0], own.target, own.emit) for x, own in functions.items()])
+            break
         except OverBudgetError as miss:
             lowered[miss.method] = fitters.pop(miss.method).after(miss, listeners)
-            continue
-        methods = [method for method in executable.methods if method.name in fitters]
-        tiled = {x.name: new for x in methods if (new := fitters.pop(x.name).with_workspace(x, listeners))}
-        if not tiled:
-            break
-        lowered |= tiled
+    for method in executable.methods:
+        if method.name in fitters:
+            warn_if_workspace_exceeds(method, fitters[method.name].budget)
     for name, (_, tilings) in lowered.items():
         notes[name].tilings = tilings
     return executable, notes
