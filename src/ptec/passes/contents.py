@@ -1,7 +1,8 @@
 """What each float tensor may hold: its range, and the special values that the graph itself can put there.
 
 A method's inputs are taken to be finite, unless it tests them. So is the result of a layer with learned weights: an
-infinity that enters one has spoiled all of its row, in eager too.
+infinity that enters one has spoiled all of its row, in eager too. A convolution spoils only some pixels, which
+`spotted` remembers for the rewrites that mix neighbours.
 """
 
 import itertools
@@ -27,6 +28,7 @@ _HUGE = 1e38  # The end of a range that is finite but unknown. A constant beyond
 _TINY = 1e-19  # The product of two numbers below this is subnormal.
 _SMALLEST_NORMAL = 2.0**-126
 _LEAST_NORMAL_POWER, _LARGEST_FINITE_POWER = -87, 87  # Of e.
+_STEEP = 1e3  # Beside a number this large, a rounding error is 1e-4.
 _SCANNED_BYTES = 1 << 16
 _FRACTION_BITS = 8  # A weight with no more is a count or a filter's tap, whose sums are exact.
 _LAYERS = (ops.LINEAR, ops.CONV, ops.CONV_TRANSPOSE)
@@ -38,6 +40,8 @@ class Contents(NamedTuple):
     nan: bool = False
     subnormal: bool = False
     learned: bool = False  # Learned weights went into it, so eager's own result is rounded at random.
+    spotted: bool = False  # An infinity or a NaN may have come through a learned convolution, into some pixels.
+    steep: bool = False  # A large constant went into it, such as a mask's -1e9, so it may dwarf its own details.
 
     @property
     def infinite(self) -> bool:
@@ -60,6 +64,8 @@ class Contents(NamedTuple):
             self.nan or other.nan,
             self.subnormal or other.subnormal,
             self.learned or other.learned,
+            self.spotted or other.spotted,
+            self.steep or other.steep,
         )
 
 
@@ -76,7 +82,7 @@ def _of_scalar(value: Scalar) -> Contents:
         return Contents(max(lower(value), -_HUGE), min(upper(value), _HUGE))
     if math.isnan(value):
         return Contents(0, 0, nan=True)
-    return Contents(_end(value), _end(value), subnormal=0 < abs(value) < _TINY)
+    return Contents(_end(value), _end(value), subnormal=0 < abs(value) < _TINY, steep=abs(value) >= _STEEP)
 
 
 _SCANS: WeakKeyDictionary[Weight, Contents] = WeakKeyDictionary()
@@ -101,7 +107,8 @@ def _scanned(weight: Weight) -> Contents:
     if not lo < hi:  # One number throughout, or only NaN.
         return _of_scalar(lo)._replace(nan=has_nan)
     has_tiny = not weight.is_learned and bool(((numbers != 0) & (abs(numbers) < _TINY)).any())
-    return Contents(_end(lo), _end(hi), has_nan, has_tiny, learned=_has_many_bits(numbers))
+    is_steep = not weight.is_learned and max(-lo, hi) >= _STEEP
+    return Contents(_end(lo), _end(hi), has_nan, has_tiny, learned=_has_many_bits(numbers), steep=is_steep)
 
 
 def _of_weight(weight: Weight) -> Contents:
@@ -282,7 +289,11 @@ class AllContents:
         operands = [self[value] for value in node.inputs]
         if op is not ops.MATMUL and self.is_learned_layer(node):
             is_fixed_filter = op in _LAYERS and node.inputs[1].is_constant and not node.inputs[1].weight.is_learned
-            return _unknown(operands[0]._replace(learned=True, subnormal=False)) if is_fixed_filter else _LEARNED
+            x = operands[0] if operands else _LEARNED
+            if is_fixed_filter:
+                return _unknown(x._replace(learned=True, subnormal=False))
+            is_spotted = x.spotted or (op in ops.IMAGE_LAYERS and not x.is_finite)
+            return _LEARNED._replace(spotted=is_spotted, steep=x.steep)
         if op is ops.MUL and node.inputs[0] is node.inputs[1]:
             size = _magnitude(operands[0])
             return size.within(_saturated(size.lo * size.lo), _saturated(size.hi * size.hi))
@@ -295,10 +306,12 @@ class AllContents:
         if isinstance(attrs, Pad):
             return operands[0].joined(_of_scalar(attrs.value))
         if isinstance(attrs, Clamp):
-            lo, hi = map(_of_scalar, attrs.bounds)
+            lo, hi = (_of_scalar(bound)._replace(steep=False) for bound in attrs.bounds)
             return _smaller(_larger(operands[0], lo), hi)
         if op is ops.SOFTMAX:
-            return operands[0]._replace(lo=0, hi=1, nan=not operands[0].is_finite, subnormal=True)
+            return operands[0]._replace(lo=0, hi=1, nan=not operands[0].is_finite, subnormal=True, steep=False)
+        if op is ops.ATTENTION:
+            return _unknown(*operands)._replace(steep=operands[2].steep)
         if op is ops.SUM:
             return _summed(operands[0])
         if op in _AVERAGES:

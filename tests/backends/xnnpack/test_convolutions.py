@@ -92,6 +92,52 @@ def test_winograd_is_not_used_with(name):
     on_xnnpack(model, x, tolerance=0 if "fixed" in name else 1e-5)
 
 
+def unbiased():
+    return nn.Conv2d(2, 2, 3, padding=1, bias=False)
+
+
+def after_a_layer(layer, before):
+    return nn.Sequential(Around(nn.Conv2d(2, 2, 1), before), layer)
+
+
+def masked(value):
+    return lambda x: x.masked_fill(x > 7, value)
+
+
+SPOILED_BY_NEIGHBOURS = {
+    "a large fill": lambda: Around(nn.Conv2d(2, 2, 3), masked(-1e9), torch.tanh),
+    "a large fill before a layer": lambda: after_a_layer(Around(nn.Conv2d(2, 2, 3), after=torch.tanh), masked(-1e9)),
+    "an infinity before a layer": lambda: after_a_layer(nn.Conv2d(2, 2, 3), masked(-torch.inf)),
+    "a NaN before a layer and a stride": lambda: after_a_layer(nn.Conv2d(2, 2, 7, 2, 3), masked(torch.nan)),
+    "a NaN before a layer and pieces": lambda: after_a_layer(nn.Conv2d(2, 2, 7, 1, 3, groups=2), masked(torch.nan)),
+    "blank pixels that are normalized": lambda: Around(unbiased(), after=functional.normalize),
+    "blank pixels in a layer norm": lambda: Around(
+        unbiased(), after=lambda x: functional.layer_norm(x.movedim(1, -1), (2,), eps=1e-12)
+    ),
+    "blank pixels that decide later": lambda: nn.Sequential(
+        unbiased(), Around(nn.Conv2d(2, 2, 1, bias=False), torch.relu, lambda x: x != 0)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPOILED_BY_NEIGHBOURS)
+def test_no_pixel_is_spoiled_by_one_outside_its_window(name):
+    torch.manual_seed(0)
+    x = torch.randn(1, 2, 16, 24)
+    x[..., 13:], x[:, 0, 5, 5], x[:, 0, 10, 10] = 0, 8, 8
+    on_xnnpack(SPOILED_BY_NEIGHBOURS[name](), x, tolerance=1e-4)
+
+
+def test_winograd_needs_no_bias_where_nothing_magnifies_a_blank_pixel():
+    model = nn.Sequential(unbiased(), nn.ReLU(), Around(nn.Conv2d(2, 2, 1), after=functional.normalize))
+    assert len(filters(model, torch.randn(1, 2, 8, 8))) == 13
+
+
+def test_a_sum_that_decides_keeps_its_order():
+    box = torch.ones(2, 1, 7, 7) / 49
+    on_xnnpack(lambda x: (functional.conv2d(x, box, groups=2) * 255).to(torch.uint8), torch.ones(1, 2, 9, 9))
+
+
 def test_winograd_is_used_only_where_it_pays():
     def is_used(channels, size, dims=None, profile=Profile()):  # noqa: B008
         return (

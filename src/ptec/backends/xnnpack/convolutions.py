@@ -1,7 +1,8 @@
 """Faster forms of convolutions with constant float weights.
 
 Each multiplies some pixels outside a window by 0, or lets them cancel. So none is used where the graph can make an
-infinity or a NaN in the input, or tests the result for one.
+infinity or a NaN in the input, or tests the result for one. Each also reorders a sum, so none is used where the
+result's last bit decides something.
 """
 
 import itertools
@@ -144,12 +145,19 @@ def speed_up_convolutions(function: Function, target: Target) -> None:
     layers = filter(None, (node.matching(ops.CONV) for node in function.body.walk()))
     forms = {node: form for node in layers if (form := _form(node, target.profile))}
 
-    def faster_form(b: Builder, node: Node[Conv], needs: Needs) -> Value | None:
-        form, need = forms.get(node), needs[node.output]
-        if not form or Need.TESTED in need or not needs.contents[node.inputs[0]].is_finite:
-            return None
-        is_rounded_anyway = needs.contents.is_learned_layer(node) and Need.EXACT not in need
-        return form(b, node) if form is not winograd.convolve or is_rounded_anyway else None
+    if not forms:
+        return
+    needs = Needs(function)
 
-    if forms:
-        rewrite_once(function, target, {ops.CONV: faster_form}, Needs(function))
+    def is_harmless(node: Node[Conv]) -> bool:
+        x = needs.contents[node.inputs[0]]
+        if needs[node.output] & (Need.TESTED | Need.EXACT) or not x.is_finite or x.spotted:
+            return False
+        return forms[node] is not winograd.convolve or winograd.is_harmless(node, function, needs)
+
+    harmless = set(filter(is_harmless, forms))  # All are judged first, since `needs` knows only the graph as it is.
+
+    def faster_form(b: Builder, node: Node[Conv], _: Needs) -> Value | None:
+        return forms[node](b, node) if node in harmless else None
+
+    rewrite_once(function, target, {ops.CONV: faster_form}, needs)

@@ -5,7 +5,8 @@ along the other axis follow, and sums of their results give four pixels. Transfo
 multiplications, but loses them again in moving data, and rounds worse.
 
 It assumes that the sums are rounded anyway, since they come out a little less exact, and that the input is
-finite, since terms from up to three pixels away must cancel.
+finite, since terms from up to three pixels away must cancel. They leave a rounding error behind, so no pixel may dwarf
+its neighbours, and nothing may magnify what is left where eager has exactly 0.
 """
 
 import math
@@ -14,10 +15,12 @@ import torch
 
 from ptec import ops
 from ptec.dtypes import DType
-from ptec.ir import Node, Value
+from ptec.ir import Function, Node, Value
 from ptec.ops import Builder
 from ptec.ops.attributes import Conv
+from ptec.ops.elementwise import BY_NAME
 from ptec.ops.layers import to_channels_first, to_channels_last
+from ptec.passes.needs import Need, Needs
 from ptec.shapes import ceil_div
 from ptec.target.profile import Profile
 
@@ -39,6 +42,8 @@ _FILTER = (
     (0, 0, 1),
 )
 _IN_EVERY_PIXEL = 1  # The point whose result is added to all four pixels, and so takes the bias.
+_MAGNIFIERS = (ops.LAYER_NORM, *(BY_NAME[name] for name in ("reciprocal", "sqrt", "rsqrt", "log", "pow")))
+_LAYERS = (ops.CONV, ops.CONV_TRANSPOSE, ops.LINEAR)
 
 
 def pays(node: Node[Conv], profile: Profile) -> bool:
@@ -52,6 +57,39 @@ def pays(node: Node[Conv], profile: Profile) -> bool:
     *rows, width = node.output.type.bounds[2:]
     depth = inputs * outputs * math.prod(window) // (inputs + outputs)
     return depth >= profile.least_winograd_depth and math.prod(rows) * (width // _TILE) >= profile.least_winograd_tiles
+
+
+def _is_biased(node: Node) -> bool:
+    """Whether it is a layer that makes something other than 0 of an input of zeros."""
+    return node.op in _LAYERS and any(x.is_constant and x.weight.tensor().any() for x in node.inputs[2:])
+
+
+def _magnifies(node: Node, x: Value) -> bool:
+    return node.op in _MAGNIFIERS or (node.op is ops.DIV and node.inputs[1] is x)
+
+
+def _zeros_matter(layer: Node, function: Function, needs: Needs) -> bool:
+    """Whether a norm or a decision can tell a blank region of its result from one of rounding errors."""
+    owners = {region.end: node for node in function.body.walk() for region in node.regions}
+    pending, seen = [layer], {layer}
+    while pending:
+        node = pending.pop()
+        if _is_biased(node):
+            continue
+        carried = [x for region in node.regions for x in region.parameters]
+        for x in (*node.outputs, *carried):
+            if Need.EXACT in needs[x] or any(_magnifies(user, x) for user in x.users):
+                return True
+            users = [owners.get(user, user) for user in x.users]
+            pending += [user for user in users if user not in seen]
+            seen.update(users)
+    return False
+
+
+def is_harmless(node: Node[Conv], function: Function, needs: Needs) -> bool:
+    if not needs.contents.is_learned_layer(node) or needs.contents[node.inputs[0]].steep:
+        return False
+    return _is_biased(node) or not _zeros_matter(node, function, needs)
 
 
 def _evaluated(b: Builder, node: Node[Conv], factors: tuple[int, ...], tiles: int) -> Value:
