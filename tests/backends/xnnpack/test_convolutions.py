@@ -71,7 +71,14 @@ def shared():
     return nn.Sequential(layer, layer)
 
 
+def infinite_tap():
+    layer = nn.Conv2d(2, 2, 3)
+    layer.weight.data[0, 0, 0, 0] = torch.inf
+    return layer
+
+
 LEFT_ALONE = {
+    "an infinite weight": infinite_tap,
     "a fixed filter": whole_numbers,
     "a shared weight": shared,
     "an infinity that the graph makes": lambda: Around(nn.Conv2d(2, 2, 3), before=torch.reciprocal),

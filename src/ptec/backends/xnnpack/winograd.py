@@ -89,6 +89,8 @@ def _zeros_matter(layer: Node, function: Function, needs: Needs) -> bool:
 def is_harmless(node: Node[Conv], function: Function, needs: Needs) -> bool:
     if not needs.contents.is_learned_layer(node) or needs.contents[node.inputs[0]].steep:
         return False
+    if not node.inputs[1].weight.tensor().isfinite().all():  # Its taps must cancel too.
+        return False
     return _is_biased(node) or not _zeros_matter(node, function, needs)
 
 
