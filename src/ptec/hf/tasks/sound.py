@@ -43,18 +43,11 @@ def exported(encoder: Encoder, name: str, processor: Any, most: int | None) -> M
         except Exception:  # The model's own code runs here, on too little.
             return False
 
-    def gives_one_frame(count: int) -> bool:
-        return any(x.dim() == 3 and x.shape[1] == 1 for x in encoder(_noise(processor, count)))
-
     longest = _noise(processor, most)
     counts = range(_SEARCHED_STEP, rate, _SEARCHED_STEP)
     is_padded = _noise(processor, rate // 4).shape == _noise(processor, rate // 2).shape
     # Enough for two frames, since export tells one frame from several.
     least = 1 if is_padded else 2 * _SEARCHED_STEP * (1 + bisect.bisect_left(counts, True, key=takes))
-    while (
-        not is_padded and least < rate and gives_one_frame(least)
-    ):  # A model that pads makes one frame of very little.
-        least += _SEARCHED_STEP
     if most < 2 * least:
         raise ShapeError(f"--max-length counts samples here, {rate} a second. Give at least {2 * least}, not {most}.")
     example = _noise(processor, min(most, least + rate + 7))

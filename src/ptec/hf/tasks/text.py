@@ -1,6 +1,5 @@
 """Text encoders, bare or with a head."""
 
-import inspect
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -139,14 +138,6 @@ def _most_texts(name: str, model: Any, asked: int | None) -> int:
     return asked or MOST_TEXTS
 
 
-def _takes_types(model: Any, are_given: bool) -> bool:
-    """XLNet has no table of them, and only compares those that its tokenizer gives."""
-    count = getattr(model.config.get_text_config(), "type_vocab_size", None)
-    if count is None:
-        return are_given and "token_type_ids" in inspect.signature(model.forward).parameters
-    return bool(count > 1)
-
-
 def _build(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -> Model:
     original = checkpoint.model(auto_class)
     config, head = original.config.get_text_config(), _HEADS.get(auto_class.removeprefix("AutoModel"), "none")
@@ -154,13 +145,12 @@ def _build(checkpoint: hub.Checkpoint, auto_class: str, options: Options) -> Mod
     has_decoder = getattr(original.config, "is_encoder_decoder", False)
     batch, loaded = _most_texts(checkpoint.name, original, options.max_batch), checkpoint.any_tokenizer()
     calls = random_texts(config, length, batch, config.eos_token_id if has_decoder else None)
-    gives_types = loaded is not None and "token_type_ids" in loaded.model_input_names
-    if head not in ("sequence", "answer") or not _takes_types(original, gives_types):
+    if head not in ("sequence", "answer") or getattr(config, "type_vocab_size", 0) < 2:
         calls = [call[:2] for call in calls]
     encoder = _ClassifierAtEnd(original) if has_decoder else _TextEncoder(original)
     model = exported(encoder, checkpoint.name, loaded, calls)
     model.constants[metadata.HEAD] = head
-    if len(calls[0]) == 3 and loaded is not None and not gives_types:
+    if len(calls[0]) == 3 and loaded is not None and "token_type_ids" not in loaded.model_input_names:
         model.constants[metadata.USES_TOKEN_TYPES] = False
     if head in ("sequence", "tokens"):
         model.constants |= label_constants(original.config)
