@@ -63,6 +63,6 @@ def test_a_wrong_rule_is_named_and_its_graph_is_shrunk():
 
 
 def test_a_refusal_is_excused_only_if_stock_fails_too():
-    assert trial(graph_of("x0 + 1 if x0.sum() > 0 else x0")).outcome == DROPPED
+    assert trial(graph_of("x0 + len(str(x0.sum().item()).encode().hex()) * bool(x0.sum() > 0)")).outcome == DROPPED
     with mock.patch("ptec.export", side_effect=PtecError("No.")):
         assert trial(graph_of("x0 + 1")).failed

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputSpec
 WRITTEN_IN_PYTHON = "ptec_python"
 # In a program's: it has buffers that stand for plain attributes.
 KEEPS_ATTRIBUTES = "ptec_attributes"
+KEPT_PREFIX = "kept_"  # Of the names of those buffers.
 
 
 def python_notes(node: fx.Node) -> Any:

@@ -76,8 +76,7 @@ def test_a_tensor_that_strict_export_lost_is_named():
 
 def test_strict_mode_is_not_taken_where_it_would_drop_an_assignment():
     model = Holder(lambda self, x: delay(self, x.sum(0) / len(x)))
-    with pytest.raises(ptec.PtecError, match="cannot stay so"):
-        exported(model, (torch.randn(4, 3),), [{0: Dim("rows", max=8)}])
+    check(model, *(torch.randn(rows, 3) for rows in (4, 2, 7)), dims=[{0: Dim("rows", max=8)}])
 
 
 def test_a_buffer_that_grows_is_refused():

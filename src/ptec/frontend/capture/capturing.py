@@ -17,7 +17,6 @@ from ptec.frontend.capture.patches.bodies import local_assumptions, note_local_a
 from ptec.frontend.capture.patches.tracing import quiet, watching_sizes
 from ptec.frontend.capture.rewriting.attempts import Rewriting
 from ptec.frontend.capture.rewriting.running.ownership import Own
-from ptec.frontend.capture.rewriting.state import PREFIX
 from ptec.frontend.capture.rewriting.stops import Refusal
 from ptec.frontend.capture.rewriting.swallowed import noting_caught_tests
 from ptec.frontend.capture.signs import can_affect_results, fixed_axes, has_unused_number, presumes_a_test
@@ -25,7 +24,7 @@ from ptec.frontend.capture.small_sizes import Finding, SmallSizes, report
 from ptec.frontend.capture.trials import Trials, Verdict
 from ptec.frontend.capture.undoing import keeping_attributes
 from ptec.frontend.checks import label_floors
-from ptec.frontend.graphs import KEEPS_ATTRIBUTES
+from ptec.frontend.graphs import KEEPS_ATTRIBUTES, KEPT_PREFIX
 from ptec.frontend.messages import listed, warn
 
 
@@ -200,7 +199,7 @@ class Capturing:
         except PtecError as error:
             capture.warnings.append(f"The model's attributes cannot be kept from call to call. {error}")
             return capture
-        if not can_affect_results(stateful.program, PREFIX):
+        if not can_affect_results(stateful.program, KEPT_PREFIX):
             return capture
         stateful.program.graph_module.meta.setdefault("custom", {})[KEEPS_ATTRIBUTES] = True
         return stateful

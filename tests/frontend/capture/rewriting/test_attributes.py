@@ -163,5 +163,6 @@ def test_an_attribute_that_no_result_depends_on_changes_no_byte():
 
 def test_methods_do_not_share_plain_attributes_without_a_warning():
     module = StartsAsNone().eval()
-    with pytest.warns(PtecWarning, match="for itself"):
+    with pytest.warns(PtecWarning, match="for itself") as caught:
         ptec.compile({name: (module, tuple(rows(4))) for name in ("first", "second")})
+    assert sum(warning.category is PtecWarning for warning in caught) == 1

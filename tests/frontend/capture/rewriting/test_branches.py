@@ -315,6 +315,23 @@ def test_methods_keep_their_meaning_and_are_left_as_they_were():
     assert "__bool__" not in vars(torch.Tensor)
 
 
+def test_hooks_and_assigned_buffers_stay_in_the_graph():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("loudest", torch.zeros(3))
+
+        def forward(self, x):
+            if x.sum() > self.loudest.sum():
+                self.loudest = x.sum(0)
+            return x - self.loudest
+
+    model = Model()
+    model.register_forward_pre_hook(lambda _module, inputs: inputs[0] + 1)
+    model.register_forward_hook(lambda _module, _inputs, output: output * 2)
+    agrees(model)
+
+
 def test_distributions_and_a_masked_decoder_layer():
     class Model(nn.Module):
         def __init__(self):

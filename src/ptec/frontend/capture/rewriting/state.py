@@ -19,8 +19,8 @@ from ptec.frontend.capture.rewriting.running.ownership import Own
 from ptec.frontend.capture.rewriting.running.paths import outcome_of, put_all
 from ptec.frontend.capture.rewriting.running.trace import active
 from ptec.frontend.capture.rewriting.stops import Again
+from ptec.frontend.graphs import KEPT_PREFIX
 
-PREFIX = "kept_"  # Of the buffers' names.
 _MOST_PASSES = 12
 
 
@@ -147,7 +147,7 @@ class Attributes:
                 )
             name = "".join(c if c.isalnum() else "_" for c in self._name(place))
             room = [most if isinstance(size, Varying) else size for most, size in zip(room, slot.sizes, strict=True)]
-            yield _Stored(f"{PREFIX}{name}_{number}", slot, list(map(int, room)))
+            yield _Stored(f"{KEPT_PREFIX}{name}_{number}", slot, list(map(int, room)))
 
     def _most_of(self, size: Any) -> float:
         return self._most[key_of(size)] if key_of(size) in self._most else self._trace.recorder.sizes.most(size)

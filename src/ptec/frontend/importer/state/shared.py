@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from ptec.errors import PtecError
 from ptec.frontend import identity
+from ptec.frontend.graphs import KEPT_PREFIX, keeps_attributes
 from ptec.frontend.identity import Mark, Place
 from ptec.frontend.importer.state.accesses import Accesses, accesses
 from ptec.frontend.importer.state.doubts import SAY_WHICH, Doubt, Kind, warn_of
@@ -108,6 +109,7 @@ class SharedState:
     ) -> None:
         sources = sources or programs
         self._all = [x for method, program in programs.items() for x in _stored(method, program, sources[method])]
+        self._with_attributes = {method for method in programs if keeps_attributes(sources[method])}
         self._doubts: list[tuple[_Stored, Doubt]] = []
         self._join_identical(unmarked={method for method in programs if not identity.is_marked(sources[method])})
         for a, b in self._open_pairs():
@@ -141,9 +143,13 @@ class SharedState:
                 if holder.could_be(x):
                     holder.join(x)
 
+    def _stands_for_an_attribute(self, x: _Stored) -> bool:
+        """Each method lays those out in its own way."""
+        return x.method in self._with_attributes and x.name.startswith(KEPT_PREFIX)
+
     def _open_pairs(self) -> Iterator[tuple[_Stored, _Stored]]:
         """A tensor that a method writes and one that another uses, unless it is settled whether they are the same."""
-        used = [x for x in self._all if x.use.is_used]
+        used = [x for x in self._all if x.use.is_used and not self._stands_for_an_attribute(x)]
         for a in (x for x in used if x.use.writes):
             yield from ((a, b) for b in used if a.method != b.method and a.could_be(b))
 

@@ -49,10 +49,10 @@ def _escape(node: fx.Node | None) -> Refusal:
 
 
 def outline(recorder: Recorder, module: fx.GraphModule) -> None:
-    flat, root = module.graph, recorder.root
+    flat, root = module.graph, recorder.whole()
     _drop_switches(root)
     outermost = [node for node in flat.nodes if node.op in ("placeholder", "get_attr")]
-    nodes = [*outermost, *(item for item in root.walk() if isinstance(item, fx.Node))]
+    nodes = [*outermost, *(item for item in root.walk() if isinstance(item, fx.Node) and item.op == "call_function")]
     binders = Binders(nodes)
     _place_facts(recorder, nodes, binders)
     live = live_items(root, flat.output_node().all_input_nodes, binders)

@@ -59,7 +59,7 @@ class Recorder:
         self.env: Any = self.fake_mode.shape_env
         self.sizes = Sizes(self.env)
         self.root = self.block = Block()
-        self._sorted: fx.Node = self.last_node
+        self._sorted: fx.Node = self.tracer.graph._root  # Hooks may have run already.
         self._assumptions: list[_Assumption] = []
 
     @property
@@ -161,10 +161,16 @@ class Recorder:
 
     def finish(self) -> None:
         """What every call needs of the inputs' sizes is left to export, which holds it against their ranges."""
+        self.hold()  # Export drops some dead nodes, and what follows is found from this one.
         self._sort()
         for check in self._retract(0):
             if isinstance(check.condition, sympy.Basic) and self.sizes.is_of_inputs(check.condition):
                 self.env.guard_or_defer_runtime_assert(check.condition, check.message)
+
+    def whole(self) -> Block:
+        """Once export has ended its graph, with what hooks did after the model returned."""
+        self.root.items += [node for node in self.nodes_after(self._sorted) if node.op != "output"]
+        return self.root
 
     def forget_values(self) -> None:
         """PyTorch remembers the symbol that `item` or `nonzero` gave for a tensor, and would give it again."""
