@@ -270,7 +270,10 @@ def test_models_that_a_cache_would_change_are_refused(architecture, settings, tm
         hf.load(str(tmp_path))
 
 
-@pytest.mark.parametrize(("architecture", "recipe"), [("LlamaForCausalLM", "8da4w"), ("GPT2LMHeadModel", "int8")])
+@pytest.mark.parametrize(
+    ("architecture", "recipe"),
+    [("LlamaForCausalLM", "8da4w"), ("GPT2LMHeadModel", "int8"), ("MixtralForCausalLM", "8da4w")],
+)
 def test_quantized_file_matches_torchao(architecture, recipe, tmp_path):
     model = saved(tmp_path, architecture, **SMALL | {"num_attention_heads": 2})
     source = hf.load(str(tmp_path), max_length=64)
