@@ -66,6 +66,8 @@ def test_static_from_a_folder_and_an_interruption(ptec, monkeypatch):  # noqa: F
     assert cost(ptec("check", "m.pte", *options)) == cost(made)
     assert "repeat --calibrate" in ptec("check", "m.pte", *options[:3]).out
     ptec("compile", *options[:3], "-o", "m.pte", ok=False).assert_fails_with("needs samples", "--calibrate")
+    for output in ("samples/0.npz", "samples/m.pte"):  # One is a sample, and the other would be read as one next time.
+        ptec("compile", *options, "-o", output, ok=False).assert_fails_with("whose files are inputs")
 
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -48,6 +48,7 @@ def compile(
     outputs = {"--output": output, "--weights": weights, "--report": page, "--write-operators": write_operators}
     options.require_writable(outputs, [options.source_file(source), operators, calibrate])
     _refuse_to_replace_models(outputs)
+    _refuse_to_write_among(calibrate, outputs)
     settings: dict[str, Any] = {
         "backend": backend,
         "quantize": quantize,
@@ -110,3 +111,12 @@ def _refuse_to_replace_models(outputs: dict[str, Path | None]) -> None:
     for flag, path in outputs.items():
         if path and path.is_file() and (files.suffix(path) == ".py" or files.describe(path) == files.PT2):
             raise PtecError(f"{flag} {path} would overwrite a model's source. Choose another name.")
+
+
+def _refuse_to_write_among(samples: Path | None, outputs: dict[str, Path | None]) -> None:
+    """It would replace a sample, or be read as one the next time."""
+    if not samples or not samples.is_dir():
+        return
+    for flag, path in outputs.items():
+        if path and any(map(samples.samefile, path.parent.resolve().joinpath(path.name).parents)):
+            raise PtecError(f"{flag} {path} is in {samples}, whose files are inputs of this command. Write elsewhere.")
