@@ -163,9 +163,14 @@ class Compilation:
         else:
             program = self.built(self._fresh())
         try:
-            program._cost = cost_of(program._open, functions, samples, model, self.show)
+            found = cost_of(program._open, functions, samples, model, self.show)
         except PtecError as error:  # The file may be sound, and need kernels that only the user's app has.
             warnings.warn(f"The error of quantizing was not measured. {error}", PtecWarning, stacklevel=3)
+            return program
+        program._cost = str(found)
+        if found.is_ruinous:
+            advice = 'Try quantize="int8", or "auto" with a larger file budget.'
+            warnings.warn(f"Quantizing has changed the results greatly. {found}. {advice}", PtecWarning, stacklevel=3)
         return program
 
 
@@ -175,7 +180,7 @@ def cost_of(
     samples: Samples,
     model: Model,
     show: Callable[[str], None],
-) -> str:
+) -> cost.Cost:
     show("Making samples to measure the error on")
     with reproducibly():
-        return str(cost.measure(open_file, functions, samples.held_out(), model._scores, show))
+        return cost.measure(open_file, functions, samples.held_out(), model._scores, show)

@@ -1,7 +1,8 @@
 """What quantizing cost: the real file beside the float model, on samples that calibration did not see."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,6 +15,22 @@ from ptec.quantization.links import with_links
 from ptec.quantization.tape import Methods, Tape
 from ptec.runtime.session import Session
 
+_LEAST_FILL = 1e4  # A number this large that quantizing leaves as it is fills a mask, and would hide every error.
+_RUINOUS = 1 / 3
+
+
+@dataclass
+class _Squares:
+    """Sums over one float output."""
+
+    error: float = 0.0
+    norm: float = 0.0
+
+    def add(self, got: Tensor, want: Tensor) -> None:
+        counts = want.isfinite() & ((got != want) | (want.abs() < _LEAST_FILL))
+        self.error += float((got.double() - want).where(counts, 0).square().nan_to_num(math.inf, math.inf).sum())
+        self.norm += float(want.double().where(counts, 0).square().sum())
+
 
 @dataclass
 class Cost:
@@ -22,10 +39,10 @@ class Cost:
     rows: int = 0  # Of logits.
     equal: int = 0
     divergence: float = 0.0
-    squared_error: float = 0.0
-    squared_norm: float = 0.0
+    floats: dict[tuple[str, int], _Squares] = field(default_factory=dict)  # By method and position.
     others: int = 0  # Elements that are not floats.
     others_equal: int = 0
+    uncalled: Sequence[str] = ()  # The methods with weights that no sample calls.
 
     def _add_logits(self, got: Tensor, want: Tensor) -> None:
         got, want = (x[..., : want.shape[-1]].reshape(-1, want.shape[-1]).float().log_softmax(-1) for x in (got, want))
@@ -33,25 +50,39 @@ class Cost:
         self.equal += int((got.argmax(-1) == want.argmax(-1)).sum())
         self.divergence += float((want.exp() * (want - got)).where(want > -torch.inf, 0).sum())
 
-    def add(self, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
+    def add(self, method: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
         if self.scores and want and want[0].ndim and got[0].shape[:-1] == want[0].shape[:-1]:
             self._add_logits(got[0], want[0])
-        for ours, theirs in zip(got, want, strict=False):
+        for position, (ours, theirs) in enumerate(zip(got, want, strict=False)):
             if not theirs.is_floating_point() or ours.shape != theirs.shape:
                 self.others += theirs.numel()
                 self.others_equal += int((ours == theirs).sum()) if ours.shape == theirs.shape else 0
             else:
-                is_finite = theirs.isfinite()
-                self.squared_error += float((ours.double() - theirs).where(is_finite, 0).square().sum())
-                self.squared_norm += float(theirs.double().where(is_finite, 0).square().sum())
+                self.floats.setdefault((method, position), _Squares()).add(ours, theirs)
+
+    @property
+    def _errors(self) -> list[float]:
+        """Each output has its own, or a loud one would hide the others."""
+        return [math.sqrt(sums.error / sums.norm) for sums in self.floats.values() if sums.norm]
+
+    @property
+    def is_ruinous(self) -> bool:
+        """Logits of tokens may all move together and do no harm."""
+        if self.scores == "tokens":
+            return not math.isfinite(self.divergence)
+        return max(self._errors, default=0) > _RUINOUS
 
     def __str__(self) -> str:
+        return self._figures() + (f". No held-out sample calls {', '.join(self.uncalled)}" if self.uncalled else "")
+
+    def _figures(self) -> str:
         if self.scores == "tokens" and self.rows:
             figures = f"KL {self.divergence / self.rows:.4f}, the same token at {self.equal / self.rows:.1%}"
             return f"Against float, on {count_text(self.rows, 'held-out token')}: {figures}"
         parts = [f"the same label at {self.equal / self.rows:.1%}"] if self.rows else []
-        if self.squared_norm:
-            parts.append(f"a relative error of {(self.squared_error / self.squared_norm) ** 0.5:.2%}")
+        if errors := self._errors:
+            among = f" in the worst of {len(errors)} outputs" if len(errors) > 1 else ""
+            parts.append(f"a relative error of {max(errors):.2%}{among}")
         if self.others:
             parts.append(f"{self.others_equal / self.others:.1%} of the other results equal")
         return f"Against float, on {count_text(self.samples, 'held-out sample')}: {', '.join(parts) or 'no results'}"
@@ -69,7 +100,11 @@ def _compare(cost: Cost, session: Session, methods: Methods, sample: Sample) -> 
         got = session.call(call.method, [next(tensors) if isinstance(x, Tensor) else x for x in trial.inputs])
         results.append([x.clone() for x in got if isinstance(x, Tensor)])
         if not cost.scores or call.method == calls[-1].method:
-            cost.add(results[-1], want)
+            cost.add(call.method, results[-1], want)
+
+
+def _has_weights(function: Function) -> bool:
+    return any(x.is_constant and x.weight.is_learned for node in function.body.walk() for x in node.inputs)
 
 
 def measure(
@@ -80,7 +115,9 @@ def measure(
     show: Callable[[str], None],
 ) -> Cost:
     """`functions` are those of the float model."""
-    cost, session = Cost(scores, len(samples)), None
+    called = {trial.method for sample in samples for trial in sample}
+    uncalled = [function.name for function in functions if function.name not in called and _has_weights(function)]
+    cost, session = Cost(scores, len(samples), uncalled=uncalled), None
     methods = Methods(functions)
     has_state = any(function.states for function in functions)
     for count, sample in enumerate(samples, 1):

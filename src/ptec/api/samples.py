@@ -3,6 +3,7 @@
 import os
 import random
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -16,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from ptec import files, ops, shapes
 from ptec.api.model import Model, Sample, Samples, Trial
-from ptec.errors import BadFileError, PtecError
+from ptec.errors import BadFileError, PtecError, PtecWarning
 from ptec.ir import Function, Input, Value
 from ptec.ops.weight import on_threads
 from ptec.pte.text import count_text
@@ -144,7 +145,11 @@ class _Reader:
 
     def _of_calls(self, calls: Iterable[tuple[str, Any]], is_alone: bool = False) -> Iterator[Sample]:
         trials = [trial for name, given in calls for trial in self._trials(self._functions[name], given, is_alone)]
-        yield from [trials] if self._is_one_sample(trials) and not is_alone else ([trial] for trial in trials)
+        if not self._is_one_sample(trials):
+            yield from ([trial] for trial in trials)
+            return
+        length = max(1, len(trials) // _PIECES_OF_A_LONE_BATCH) if is_alone else len(trials)
+        yield from (trials[start : start + length] for start in range(0, len(trials), length))
 
     def _of_inputs(self, given: Any, is_alone: bool) -> Iterator[Sample]:
         if isinstance(given, Mapping) and given and given.keys() <= self._functions.keys():
@@ -221,6 +226,17 @@ def _is_text(item: Any) -> bool:
     return isinstance(item, str) or (isinstance(item, os.PathLike) and files.suffix(item) != ".npz")
 
 
+def _warn_if_state_never_grows(functions: Sequence[Function], samples: Sequence[Sample]) -> None:
+    stateful = {function.name for function in functions if function.states}
+    if max(sum(trial.method in stateful for trial in sample) for sample in samples) == 1:
+        warnings.warn(
+            "The model has state, but each sample is one call from the initial state. Later calls may be far less "
+            "exact than is measured. Stack the inputs of successive calls along a new first axis, in each sample.",
+            PtecWarning,
+            stacklevel=5,
+        )
+
+
 def read(model: Model, functions: Sequence[Function], calibration: Calibration | None) -> Samples | None:
     """None if none are given, and the model makes none of its own."""
     if calibration is None:
@@ -235,6 +251,7 @@ def read(model: Model, functions: Sequence[Function], calibration: Calibration |
             f"There is {'only one' if found else 'no'} sample to calibrate on. Give at least 2, since some are held "
             "out to measure the error, and better 100."
         )
+    _warn_if_state_never_grows(functions, found)
     count = max(1, len(found) // _HELD_OUT_SHARE)
     return Samples(lambda: found[count:], lambda: found[:count])
 

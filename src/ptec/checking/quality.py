@@ -28,4 +28,4 @@ def cost_line(
     with frontend.exclusive(), calibrating.unwarned():
         functions = imported(model.methods, model, Target(), bounds)
         found = samples.read(model, functions, calibration)
-        return found and calibrating.cost_of(open_file, functions, found, model, show)
+        return found and str(calibrating.cost_of(open_file, functions, found, model, show))
