@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, process
 from tokenizers import pre_tokenizers as pre
 
 from ptec.hf import runner_tokenizer
-from ptec.hf.generation import _pieces
+from ptec.hf.generation import pieces
 
 WORDS = ["the", "fox", "then", "a", "café", "Über", "中文", "🙂", "it's", "12", "34567", "$", "...", ",", "-", "(x)"]
 GAPS = [" ", " ", " ", "", "  ", "     ", "\n", "\n\n", "\t", " \n", "\u00a0", "<s>", "</s>", "[INST]"]
@@ -159,4 +159,4 @@ def test_what_cpp_lacks_is_named(make, part):
 def test_text_goes_on_after_a_stray_byte():
     codec = KINDS["Llama 2"]()
     tokens = [codec.token_to_id(text) for text in ("<0x0A>", "<0xE2>", "a", "a")]
-    assert "".join(_pieces(codec, codec.encode("the").ids, tokens)) == "\n\ufffdaa"
+    assert "".join(pieces(codec, codec.encode("the").ids, tokens)) == "\n\ufffdaa"

@@ -23,7 +23,7 @@ ORIGIN = Origin("encoder.norm", "model.py:12", "x = self.norm(x)")
 def notes(label="float32[batch, 4]", origin=ORIGIN):
     buffers = [BufferNote(1, 0, 16, 0, 1, label, origin), BufferNote(1, 16, 16, 0, 2, "float32[4]", Origin())]
     fallbacks = [Fallback("layer_norm", "no kernel for float64", origin)] * 2
-    return MethodNotes([f"x: {label}"], ["float32[4]"], buffers, [32, 16], fallbacks, [origin, origin])
+    return MethodNotes([f"x: {label}"], ["float32[4]"], buffers, [32, 16], fallbacks, origins=[origin, origin])
 
 
 def test_a_description_adds_up():
