@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-import ptec.api.pipeline  # noqa: F401 (it imports every rule)
+import ptec.api.compiler  # noqa: F401 (it imports every rule; one that an audit imported would stay patched)
 from ptec import ops
 from ptec.ir import Value
 from ptec.passes import Rules
