@@ -146,6 +146,9 @@ def main() -> NoReturn:
     needs_parent = arguments and arguments[0] in _USE_THE_RUNTIME and LOG_VARIABLE not in os.environ
     code = _supervised(arguments) if needs_parent else execute(arguments)
     # All is flushed. What a full disk or a closed pipe refused must not be tried again at exit.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    if code == INTERRUPTED:  # Some extensions report, as Python ends, what the interrupted work still held.
+        os.dup2(nowhere, 2)
     gc.freeze()  # Or Python searches all of torch's objects for garbage as it ends, which takes seconds.
     sys.exit(code)
