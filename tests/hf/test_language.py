@@ -1,5 +1,6 @@
 """Causal language models: their files against transformers, on the runtime and on ExecuTorch's own runner."""
 
+import itertools
 import string
 import warnings
 
@@ -79,6 +80,14 @@ def test_cache_is_never_copied_and_its_zeros_are_stored_once(llama):
     one_head = LENGTH * 16 * 4
     assert program._executable.methods[0].arenas[1] < 8 * one_head + 1024
     assert path.stat().st_size < 4 * model.num_parameters() + 4 * one_head
+
+
+@pytest.mark.parametrize("cache", ["float32", "float16"])
+def test_a_layer_writes_all_its_heads_between_two_delegates(llama, cache):
+    calls = instructions(compiled(hf.load(str(llama[2].parent), max_length=LENGTH, cache=cache)))
+    kinds = ["write" if "index_put" in name else name for name in calls if "index_put" in name or name == "delegate"]
+    runs = [len(list(run)) for kind, run in itertools.groupby(kinds) if kind == "write"]
+    assert runs == [2 * DECODER["num_key_value_heads"]] * DECODER["num_hidden_layers"]
 
 
 def test_sliding_layers_keep_only_their_window(tmp_path):

@@ -105,6 +105,18 @@ def test_a_wide_layer_goes_by_rows_if_rows_are_independent(between, is_tiled):
     assert ("loop" in operations(after(rows.RULES, built(body, tensor(8, 4)), small))) == is_tiled
 
 
+@pytest.mark.parametrize(
+    ("is_chained", "order"), [(False, ["sin", "cos", "put", "put", "neg"]), (True, ["sin", "put", "neg", "cos", "put"])]
+)
+def test_the_schedule_joins_writes_to_the_same_rows_unless_one_needs_the_other(is_chained, order):
+    def body(b, first, second, rows, x):
+        read = b.elementwise("neg", b.put(first, 0, rows, b.elementwise("sin", x)))
+        return [read, b.put(second, 0, rows, b.elementwise("cos", read if is_chained else x))]
+
+    function = built(body, tensor(2, 4), tensor(2, 4), tensor(2, dtype=DType.int64), tensor(2, 4))
+    assert operations(after(passes.SCHEDULE, function)) == order
+
+
 def test_the_schedule_makes_each_value_just_before_its_use():
     def body(b, x):
         first, second = b.elementwise("sin", x), b.elementwise("cos", x)

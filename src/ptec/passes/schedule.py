@@ -38,6 +38,28 @@ def _other_readers(node: Node, position: dict[Node, int]) -> list[Node]:
     return [user for user in base.users if position.get(user, len(position)) < position[node]]
 
 
+def _is_pinned(node: Node) -> bool:
+    """Checks go first, in the order written, and random numbers are drawn in that order too."""
+    return node.has_effect or bool(node.regions) or node.op in (ops.BIND, ops.OPAQUE_KERNEL)
+
+
+def _joint_writes(needs: dict[Node, list[Node]]) -> dict[Node, list[Node]]:
+    """Writes to the same rows of several buffers, such as a layer's heads. Each one apart would cut a delegate.
+
+    Those that go together follow equally many writes, so none needs another, and no pinned node lies between them.
+    """
+    levels: dict[Node, int] = {}
+    sets: dict[tuple[int, int, Value], list[Node]] = {}
+    pinned = 0
+    for node, before in needs.items():
+        pinned += _is_pinned(node)
+        levels[node] = max((levels[other] for other in before), default=0)
+        if node.op is ops.PUT and node.inputs[0].node is None:
+            levels[node] += 1
+            sets.setdefault((levels[node], pinned, node.inputs[1]), []).append(node)
+    return {node: together for together in sets.values() for node in together}
+
+
 def _order(block: Block) -> Iterator[Node]:
     """Depth first from the results, the deepest operand first: each value is made just before it is needed."""
     needs = _dependencies(block)
@@ -45,9 +67,8 @@ def _order(block: Block) -> Iterator[Node]:
     for node in needs:
         if node.op in IN_PLACE:
             needs[node] += _other_readers(node, position)
-    depths = _depths(needs)
-    # Checks go first, in the order written, and random numbers are drawn in that order too.
-    pinned = [node for node in block if node.has_effect or node.regions or node.op in (ops.BIND, ops.OPAQUE_KERNEL)]
+    depths, joint = _depths(needs), _joint_writes(needs)
+    pinned = list(filter(_is_pinned, block))
     early = [node for node in pinned if node.op is ops.GUARD and not needs[node]]
     done: set[Node] = set()
     roots: list[Node] = [*early, *pinned, block.end]
@@ -57,9 +78,11 @@ def _order(block: Block) -> Iterator[Node]:
         if is_ready:
             yield node
         elif node not in done:
-            done.add(node)
-            stack.append((node, True))
-            before = sorted(needs[node], key=lambda other: (depths[other], -position[other]))
+            together = joint.get(node, [node])
+            done.update(together)
+            stack += [(own, True) for own in reversed(together)]
+            operands = (other for own in together for other in needs[own])
+            before = sorted(operands, key=lambda other: (depths[other], -position[other]))
             stack += [(other, False) for other in before if other not in done]
 
 
