@@ -43,6 +43,11 @@ def _has_negative_zero(x):
     return isinstance(x, torch.Tensor) and bool((np.signbit(x.numpy()) & (x.numpy() == 0)).any())
 
 
+def _broadcasts_nothing(query, *others):
+    is_empty = not all(x.numel() for x in (query, *others))
+    return is_empty and torch.broadcast_shapes(*(x.shape[:-2] for x in (query, *others))) != query.shape[:-2]
+
+
 @lru_cache
 def _is_among(name, words):
     return name != "leaky_relu" and any(word in name for word in words)
@@ -78,6 +83,8 @@ class _Perturbed(TorchFunctionMode):
             raise Unsound  # A kernel may skip its padding, or multiply it by the weight.
         if name == "interpolate" and kwargs.get("mode") == "bilinear" and not args[0].isfinite().all():
             raise Unsound  # A weight may round to 0, and then makes NaN of an infinity.
+        if "attention" in name and _broadcasts_nothing(*args[:3]):
+            raise Unsound  # Eager then skips the broadcast, which its own rule for shapes makes.
         any_zero = _is_among(name, _FORMULAS) or (_is_among(name, _SELECTIONS) and any(map(_has_negative_zero, args)))
         # PyTorch's own kernels for attention differ on NaN.
         with sdpa_kernel(SDPBackend.MATH) if "attention" in name else nullcontext():

@@ -131,7 +131,7 @@ class _Trial:
         for index, (call, got, want) in enumerate(results):
             if isinstance(got, Exception):
                 kind, found = "fail to run", str(got)
-                excuse = not self._stock_copes([index]) and REFUSED
+                excuse = self._excuse_for_failing(index)
             elif self._is_promised(backend) and (difference := self._difference(got, want)):
                 kind, found = difference
                 excuse = self._is_warned() and not self._could_be_right(index) and WARNED
@@ -144,6 +144,16 @@ class _Trial:
             if "state" in self.graph.buffers():  # Later calls may start from another state than eager's.
                 break
         return verdict
+
+    def _excuse_for_failing(self, index):
+        """Stock lowers `narrow` to a slice, which hides a length that is out of range."""
+        if not self._stock_copes([index]):
+            return REFUSED
+        if not any("is cut short" in str(warning.message) for warning in self.warnings):
+            return None
+        with quiet():
+            results = list(_results(self._export(torch.export.export).module(), self.graph.calls))
+        return isinstance(results[index], Exception) and WARNED
 
     def _could_be_right(self, index):
         """PyTorch's interpreter lets `squeeze` change a tensor's rank from call to call, but no file can."""

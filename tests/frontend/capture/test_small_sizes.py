@@ -122,6 +122,33 @@ def test_arithmetic_on_small_sizes_is_right_or_warned_about(model):
             assert_same(method(x), [model(x)])
 
 
+@pytest.mark.parametrize(
+    ("model", "size"),
+    [
+        (lambda x: x.sum() + x[:1].shape[0], 0),
+        (lambda x: x.sum() + len(x[-2:]), 1),
+        (lambda x: x.sum() + x[2:].shape[0], 1),
+        (lambda x: x.sum() + x[1:-1].numel(), 1),
+        (lambda x: x.sum() + x.flatten()[:4].numel(), 1),
+        (lambda x: x[:1].narrow(0, 0, x[:1].shape[0]), 0),
+    ],
+)
+def test_the_length_of_a_slice_that_is_cut_short_is_warned_about(model, size):
+    with pytest.warns(
+        PtecWarning, match=rf"slice at test_small_sizes.py:\d+ is cut short where x_0.shape\[.\] is {size}"
+    ):
+        exported(model, (torch.ones(6, 3),), DIMS)
+    dims = [{0: Dim("n", min=size + 1, max=16)}]
+    with no_warning():
+        check(model, torch.ones(6, 4), torch.ones(size + 1, 4), dims=dims, backends=["portable"])
+
+
+@pytest.mark.parametrize("model", [lambda x: x[:1] * 2, lambda x: x[2:] + torch.ones(x[2:].shape[0], 1)])
+def test_a_slice_whose_length_does_no_harm_is_not_warned_about(model):
+    with no_warning():
+        check(model, torch.randn(6, 3), torch.randn(1, 3), torch.randn(0, 3), dims=DIMS)
+
+
 def test_bounds_that_lower_the_minimum_bring_the_warning():
     with no_warning():
         program = reloaded(exported(DIFFERENT["or"][0], (torch.ones(4, 3),), [{0: Dim.AUTO}]))

@@ -20,7 +20,7 @@ from ptec.frontend.capture.rewriting.running.ownership import Own
 from ptec.frontend.capture.rewriting.stops import Refusal
 from ptec.frontend.capture.rewriting.swallowed import noting_caught_tests
 from ptec.frontend.capture.signs import can_affect_results, fixed_axes, has_unused_number, presumes_a_test
-from ptec.frontend.capture.small_sizes import Finding, SmallSizes, report
+from ptec.frontend.capture.small_sizes import Finding, SmallSizes, report, slice_findings
 from ptec.frontend.capture.trials import Trials, Verdict
 from ptec.frontend.capture.undoing import keeping_attributes
 from ptec.frontend.checks import label_floors
@@ -234,5 +234,8 @@ class Capturing:
             )
         for message in capture.warnings:
             warn(message)
+        if not any(finding.is_allowed for finding in capture.findings):  # Or a slice would be blamed for a test.
+            with _silence():
+                capture.findings += slice_findings(self._model, capture.program, self._args, self._kwargs)
         report(capture.program, capture.findings)
         return capture.program

@@ -21,8 +21,10 @@ from torch.export.graph_signature import InputKind
 from ptec import shapes
 from ptec.errors import PtecWarning, UnsupportedError
 from ptec.frontend.capture.patches.size_tests import Point, SizeTest, noting_size_tests
+from ptec.frontend.capture.slices import misjudged_at
 from ptec.frontend.capture.trials import Trials, Verdict
-from ptec.frontend.graphs import input_nodes
+from ptec.frontend.graphs import all_nodes, input_nodes
+from ptec.frontend.origins import origin_of
 from ptec.frontend.squeezes import is_squeeze, named_sizes, note_trial
 from ptec.frontend.symbolic import Symbols, holds_from_two, range_of
 from ptec.ir import Input
@@ -109,14 +111,17 @@ class _Sizes:
         return [{**self.example, symbol: value} for value in (1, 0) for symbol in self.axes] if is_turned else []
 
 
+def _where(sizes: list[tuple[str, int, int]]) -> str:
+    return " and ".join(f"{name}.shape[{axis}] is {size}" for name, axis, size in sizes)
+
+
 def _message(tests: Iterable[SizeTest], sizes: list[tuple[str, int, int]], verdict: Verdict) -> str:
     lines = ", ".join(list(dict.fromkeys(test.line for test in tests))[:_MOST_LINES])
-    where = " and ".join(f"{name}.shape[{axis}] is {size}" for name, axis, size in sizes)
     size = max(size for *_, size in sizes)
     outcome = {Verdict.DIFFERENT: "and gives another result", Verdict.REJECTED: "where the model raises an error"}
     return (
-        f"The test at {lines} goes the other way for a size of {size} ({where}), but the file always takes the "
-        f"example's path, {outcome.get(verdict, 'and may give another result')}. "
+        f"The test at {lines} goes the other way for a size of {size} ({_where(sizes)}), but the file always takes "
+        f"the example's path, {outcome.get(verdict, 'and may give another result')}. "
         f"Give the Dim min={max(size + 1, 2)}, or use torch.cond."
     )
 
@@ -198,6 +203,32 @@ def _fault(trials: Trials, point: Point, example: Point, own: list[SizeTest]) ->
     if trials.agree_on(example):
         return None if verdict is Verdict.INVALID else verdict
     return Verdict.INVALID if any(test.is_branch for test in own) else None
+
+
+def slice_findings(model: torch.nn.Module, program: ExportedProgram, args: Any, kwargs: Any) -> list[Finding]:
+    """Where the model's results show that Python has read a length which export got wrong."""
+    sizes = _Sizes(program)
+    lines: dict[tuple[int, ...], dict[str, None]] = {}
+    for node in all_nodes(program.graph_module):
+        for point in filter(sizes.is_possible, misjudged_at(node, sizes.example)):
+            lines.setdefault(tuple(point.values()), {})[origin_of(node).line] = None
+    if not lines:
+        return []
+    trials, found = Trials(model, program, args, kwargs), []
+    for values in sorted(lines, key=lambda values: (min(values), sum(values)), reverse=True):
+        point = dict(zip(sizes.example, values, strict=True))
+        if trials.verdict(point, thorough=False) is not Verdict.DIFFERENT or not trials.agree_on(sizes.example):
+            continue
+        changes = sizes.changes(point)
+        message = (
+            f"The slice at {', '.join(list(lines[values])[:_MOST_LINES])} is cut short where {_where(changes)}, but "
+            "export gives Python its length as if it were not, so the file fails or gives another result there. "
+            f"Give the Dim min={max(size for *_, size in changes) + 1}, or work the length out with min() or max()."
+        )
+        found.append(Finding(message, changes, sizes.is_declared(point), []))
+        if found[-1].is_allowed:
+            break
+    return found
 
 
 def report(program: ExportedProgram, findings: list[Finding]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export._tree_utils import reorder_kwargs
 from torch.export.graph_signature import InputKind
@@ -20,7 +21,7 @@ from ptec.frontend.capture.patches.assignments import plain_attributes
 from ptec.frontend.capture.patches.size_tests import Point
 from ptec.frontend.capture.undoing import keeping_buffers, undoing
 from ptec.frontend.checks import sort_checks
-from ptec.frontend.graphs import all_nodes, input_nodes, mutates
+from ptec.frontend.graphs import all_nodes, input_nodes, map_sizes, mutates
 from ptec.frontend.origins import is_users
 from ptec.frontend.squeezes import is_squeeze, named_sizes
 
@@ -79,7 +80,7 @@ def _copied(tree: Any) -> list[Any]:
 
 
 class _AsImported(fx.Interpreter):
-    """Leaves out the checks that the file will not make, and keeps the axes that it will keep."""
+    """Leaves out the checks that the file will not make, keeps the axes that it will keep, and has no negative size."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
@@ -90,6 +91,14 @@ class _AsImported(fx.Interpreter):
         found = super().fetch_attr(target)
         is_body = isinstance(found, fx.GraphModule) and target.startswith("python_body")
         return partial(_AsImported(found).run, enable_io_processing=False) if is_body else found
+
+    def fetch_args_kwargs_from_env(self, n: fx.Node) -> Any:
+        def at_least_zero(size: Any) -> Any:
+            is_computed = isinstance(size, fx.Node) and isinstance(self.env[size], int)
+            return max(self.env[size], 0) if is_computed else size
+
+        args = map_sizes(n.target, n.args, at_least_zero) if isinstance(n.target, OpOverload) else n.args
+        return self.map_nodes_to_values(args, n), self.map_nodes_to_values(n.kwargs, n)
 
     def run_node(self, n: fx.Node) -> Any:
         if is_squeeze(n) and not n.target._schema.is_mutable:  # type: ignore[union-attr]

@@ -5,15 +5,13 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx.node import map_aggregate
 
 from ptec.errors import UnsupportedError
+from ptec.frontend.graphs import map_sizes
 from ptec.frontend.importer.tracing import leaves
 from ptec.frontend.symbolic import Symbols
 from ptec.ir import Value
 from ptec.shapes import Dim, Expr, lower, symbols_in
-
-_SIZE_PARAMETERS = ("size", "sizes", "shape", "repeats")
 
 
 class Lengths:
@@ -36,9 +34,4 @@ class Lengths:
         def correct(size: Any) -> Any:
             return self._ours.get(size, size) if isinstance(size, Expr) else size
 
-        if not self._ours:
-            return args
-        if op is torch.ops.aten.arange.default:
-            return (correct(args[0]),)
-        pairs = zip(op._schema.arguments, args, strict=False)
-        return tuple(map_aggregate(x, correct) if p.name in _SIZE_PARAMETERS else x for p, x in pairs)
+        return map_sizes(op, args, correct) if self._ours else args
