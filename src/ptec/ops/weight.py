@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 
 import torch
+from blake3 import blake3
 
 from ptec.dtypes import DType
 from ptec.errors import PtecError, UnsupportedError
@@ -36,7 +36,8 @@ def _changed(name: str) -> PtecError:
 
 
 def _digest(contents: memoryview) -> str:
-    return hashlib.sha256(contents).hexdigest()
+    """SHA-256 would take most of a large model's compile time, on a processor with no instructions for it."""
+    return blake3(contents).hexdigest()
 
 
 @contextmanager
