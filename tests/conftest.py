@@ -1,5 +1,6 @@
 """Options for running the tests on Arm, and for failing where a tool is missing."""
 
+import gc
 import os
 import sys
 import zlib
@@ -19,6 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # Tracing makes many small objects, and collecting them often takes an eighth of the time.
     arm.CORE = config.getoption("--cpu")
     arm.LOADER = config.getoption("--loader")
 
