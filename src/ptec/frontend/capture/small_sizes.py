@@ -223,7 +223,7 @@ def slice_findings(model: torch.nn.Module, program: ExportedProgram, args: Any, 
         message = (
             f"The slice at {', '.join(list(lines[values])[:_MOST_LINES])} is cut short where {_where(changes)}, but "
             "export gives Python its length as if it were not, so the file fails or gives another result there. "
-            f"Give the Dim min={max(size for *_, size in changes) + 1}, or work the length out with min() or max()."
+            f"Give the Dim min={max(size for *_, size in changes) + 1}."
         )
         found.append(Finding(message, changes, sizes.is_declared(point), []))
         if found[-1].is_allowed:
