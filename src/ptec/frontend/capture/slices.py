@@ -24,7 +24,7 @@ def misjudged_at(node: fx.Node, example: Point) -> Iterator[Point]:
     """Small sizes at which a slice has another length than export says."""
     if node.target is not torch.ops.aten.slice.Tensor or "val" not in node.meta:
         return
-    axis, *indices = (*node.args[1:], *_DEFAULTS[len(node.args) - 1 :])
+    axis, *indices = node.args[1:] + _DEFAULTS[len(node.args) - 1 :]
     whole, part = (x.meta["val"].shape[axis] for x in (node.all_input_nodes[0], node))
     terms = list(map(_expr, (whole, part, *indices)))
     symbols = sorted({symbol for term in terms if term is not None for symbol in term.free_symbols}, key=str)
