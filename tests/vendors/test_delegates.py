@@ -154,10 +154,11 @@ def test_scalars_and_sizes_that_a_delegate_finds_in_the_data():
             emulated(x, torch.tensor(wrong))
 
 
-def test_vulkan_gets_no_partition_that_returns_only_sizes():
+def test_a_backend_gets_no_partition_that_returns_only_sizes():
     program = exported(lambda x: torch.rand(x.shape[0], 3), (torch.randn(4, 8),), (ROWS,))
-    partitioner = VulkanPartitioner({"require_dynamic_shapes": True})
-    assert partitioner.partition(exir.to_edge(program).exported_program()).partition_tags
+    partitioner = Taking("sym_size")
+    stocks = partitioner.partition(exir.to_edge(program).exported_program()).tagged_exported_program
+    assert any("delegation_tag" in node.meta for node in stocks.graph.nodes)
     result = compiled(program, backend=partitioner)
     assert "delegate" not in instructions(result)
     assert Loaded(result)(torch.randn(7, 8))[0].shape == (7, 3)

@@ -75,6 +75,20 @@ def test_dynamic_qwen3():
         assert_same(emulated(tokens), [model(tokens).detach()])
 
 
+def test_nothing_is_fused_into_an_operator_that_the_runtime_lacks(monkeypatch):
+    def normalized(x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5) * weight
+
+    x, weight, fused = torch.randn(3, 8), torch.randn(8), "et_vk.rms_norm.default"
+    with monkeypatch.context() as patch:
+        older = vulkan_runtime.operators("1.4") - {fused}
+        patch.setattr(vulkan_runtime, "operators", lambda _: older)
+        emulated = lowered(normalized, (x,))
+    assert "aten.rsqrt.default" in operators(emulated.method)
+    assert_same(emulated(x), [normalized(x)])
+    assert operators(lowered(normalized, (x,)).method) == {fused}
+
+
 def sized(x):
     """The running sum stays on the host, so the size crosses from one partition to the next."""
     return (x.sin().flatten().cumsum(0).cos().view(x.shape[0], 2, 2) + x[:, :2, None].cumsum(1)).tanh()

@@ -15,7 +15,7 @@ from ptec.frontend.symbolic import range_of
 from ptec.target import RELEASES
 from ptec.vendors import tags, vulkan_partitions, vulkan_runtime
 from ptec.vendors.edge import lowered_modules
-from ptec.vendors.vulkan import reuse_patterns, writing_infinities
+from ptec.vendors.vulkan import fusing_for, reuse_patterns, writing_infinities
 from ptec.versions import require_executorch
 
 Programs = dict[str, ExportedProgram]
@@ -79,7 +79,7 @@ def to_backend(programs: Programs, partitioners: Mapping[str, Any], release: str
 
         careful = {name: _Careful(partitioner, release) for name, partitioner in partitioners.items()}
         reuse_patterns()
-        with writing_infinities():
+        with writing_infinities(), fusing_for(release):
             lowered = dict(backend_api.to_backend(backend_api.MethodProgramsPartitionerSpec(programs, careful)))
     for module in (module for program in lowered.values() for module in lowered_modules(program)):
         if module.backend_id == vulkan_runtime.BACKEND:

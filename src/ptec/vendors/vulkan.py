@@ -8,6 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
+from ptec.vendors import vulkan_runtime
+
 _SERIALIZER = "executorch.backends.vulkan.serialization.vulkan_graph_serialize"
 _PATTERNS = "executorch.backends.vulkan.patterns.pattern_registry"
 _STRING_OR_INFINITY = re.compile(r'("(?:\\.|[^"\\])*")|(-?)Infinity')
@@ -23,10 +27,34 @@ class _FlatcJson:
         return _STRING_OR_INFINITY.sub(lambda m: m[1] or f"{m[2] or '+'}inf", json.dumps(*args, **kwargs))
 
 
+def _patterns() -> dict[str, Any]:
+    return sys.modules[_PATTERNS].fusable_patterns if _PATTERNS in sys.modules else {}
+
+
+def _is_missing(fusion: str, release: str) -> bool:
+    """Stock names a fusion after the operator that it makes, if that is a single one."""
+    makes_its_namesake = hasattr(torch.ops.et_vk, fusion)
+    return makes_its_namesake and f"et_vk.{fusion}.default" not in vulkan_runtime.operators(release)
+
+
+@contextmanager
+def fusing_for(release: str) -> Iterator[None]:
+    """Stock fuses for the runtime of its own release, and the app's may be older."""
+    patterns = _patterns()
+    original = dict(patterns)
+    try:
+        for name in original:
+            if _is_missing(name, release):
+                del patterns[name]
+        yield
+    finally:
+        patterns.clear()  # They are tried in order.
+        patterns.update(original)
+
+
 def reuse_patterns() -> None:
     """Stock exports its patterns for fusion anew for each partition, which takes seconds: its own cache is bypassed."""
-    patterns = sys.modules[_PATTERNS].fusable_patterns if _PATTERNS in sys.modules else {}
-    for pattern in patterns.values():
+    for pattern in _patterns().values():
         if pattern.get_graphs_fn and not hasattr(pattern.get_graphs_fn, "cache_info"):
             pattern.get_graphs_fn = functools.cache(pattern.get_graphs_fn)
 
