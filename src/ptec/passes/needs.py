@@ -49,8 +49,10 @@ class Needs:
     def __init__(self, function: Function) -> None:
         self._found: dict[Value, Need] = {}
         self._find(function, AllContents(function))
-        if tested := [value for value in function.body.parameters if Need.TESTED in self[value]]:
-            self._find(function, AllContents(function, suspects=tested))
+        # A model that looks for infinities or NaN anywhere may expect them in any input.
+        if any(Need.TESTED in need for need in self._found.values()):
+            suspects = [value for value in function.body.parameters if value.dtype in FLOATS]
+            self._find(function, AllContents(function, suspects))
 
     def _find(self, function: Function, contents: AllContents) -> None:
         self.contents = contents

@@ -99,6 +99,17 @@ def test_winograd_is_not_used_with(name):
     on_xnnpack(model, x, tolerance=0 if "fixed" in name else 1e-5)
 
 
+class Watchful(Around):
+    def forward(self, x, other):
+        return self.layer(x), other.isfinite()
+
+
+def test_a_model_that_tests_one_input_keeps_an_infinity_of_another_in_its_window():
+    x = torch.randn(1, 2, 8, 8)
+    x[0, 0, 4, 3] = torch.inf
+    on_xnnpack(Watchful(nn.Conv2d(2, 2, 3)), (x, torch.ones(3)))
+
+
 def unbiased():
     return nn.Conv2d(2, 2, 3, padding=1, bias=False)
 
