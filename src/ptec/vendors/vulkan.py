@@ -4,9 +4,9 @@ import functools
 import json
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -37,19 +37,11 @@ def _is_missing(fusion: str, release: str) -> bool:
     return makes_its_namesake and f"et_vk.{fusion}.default" not in vulkan_runtime.operators(release)
 
 
-@contextmanager
-def fusing_for(release: str) -> Iterator[None]:
+def fusing_for(release: str) -> AbstractContextManager[Any]:
     """Stock fuses for the runtime of its own release, and the app's may be older."""
     patterns = _patterns()
-    original = dict(patterns)
-    try:
-        for name in original:
-            if _is_missing(name, release):
-                del patterns[name]
-        yield
-    finally:
-        patterns.clear()  # They are tried in order.
-        patterns.update(original)
+    runnable = {name: pattern for name, pattern in patterns.items() if not _is_missing(name, release)}
+    return mock.patch.dict(patterns, runnable, clear=True)
 
 
 def reuse_patterns() -> None:
@@ -59,12 +51,8 @@ def reuse_patterns() -> None:
             pattern.get_graphs_fn = functools.cache(pattern.get_graphs_fn)
 
 
-@contextmanager
-def writing_infinities() -> Iterator[None]:
+def writing_infinities() -> AbstractContextManager[Any]:
     """The backend hands its graph to flatc as JSON, which on 1.4 fails for any model with an attention mask."""
-    names = vars(sys.modules[_SERIALIZER]) if _SERIALIZER in sys.modules else {}
-    original, names["json"] = names.get("json"), _FlatcJson()
-    try:
-        yield
-    finally:
-        names["json"] = original
+    if _SERIALIZER not in sys.modules:
+        return nullcontext()
+    return mock.patch.object(sys.modules[_SERIALIZER], "json", _FlatcJson(), create=True)
