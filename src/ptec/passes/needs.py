@@ -51,8 +51,7 @@ class Needs:
         self._find(function, AllContents(function))
         # A model that looks for infinities or NaN anywhere may expect them in any input.
         if any(Need.TESTED in need for need in self._found.values()):
-            suspects = [value for value in function.body.parameters if value.dtype in FLOATS]
-            self._find(function, AllContents(function, suspects))
+            self._find(function, AllContents(function, suspects=function.body.parameters))
 
     def _find(self, function: Function, contents: AllContents) -> None:
         self.contents = contents
