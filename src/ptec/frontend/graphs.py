@@ -15,6 +15,7 @@ WRITTEN_IN_PYTHON = "ptec_python"
 # In a program's: it has buffers that stand for plain attributes.
 KEEPS_ATTRIBUTES = "ptec_attributes"
 KEPT_PREFIX = "kept_"  # Of the names of those buffers.
+SMALL_FACTOR = 1 << 10  # An integer's product with a larger one is checked for overflow where it is made.
 
 _SIZE_PARAMETERS = ("size", "sizes", "shape", "repeats")
 

@@ -31,6 +31,11 @@ def _line(stack_trace: str) -> tuple[str, str]:
     return f"{PurePath(filename).name}:{number}", code.strip()
 
 
+def frames_of(node: torch.fx.Node) -> list[tuple[str, int]]:
+    """The file and the line of each call that led to the node, from the outermost."""
+    return [(filename, int(number)) for filename, number, _ in _FRAME.findall(node.meta.get("stack_trace") or "")]
+
+
 def origin_of(node: torch.fx.Node) -> Origin:
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     module = modules[-1] if modules and not modules[-1].startswith("_empty") else ""

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from ptec.errors import ExportError, PtecError
 from ptec.frontend.capture.explaining import explained
+from ptec.frontend.capture.handlers import uncaught_errors
 from ptec.frontend.capture.patches import patched
 from ptec.frontend.capture.patches.assignments import Assignments, plain_attributes
 from ptec.frontend.capture.patches.bodies import local_assumptions, note_local_assumptions
@@ -232,7 +233,7 @@ class Capturing:
                 "starts from the present value. If that is state, keep it in a buffer of a fixed shape, with "
                 "register_buffer."
             )
-        for message in capture.warnings:
+        for message in capture.warnings + uncaught_errors(capture.program):
             warn(message)
         if not any(finding.is_allowed for finding in capture.findings):  # Or a slice would be blamed for a test.
             with _silence():

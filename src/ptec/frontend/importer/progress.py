@@ -97,6 +97,13 @@ def _values(after: Dim, turn: Turn) -> list[Dim]:
     return values if len(values) <= _MOST_CASES else [after]
 
 
+def gain(after: Dim, turn: Turn, unbounded: set[Expr]) -> int:
+    """The most by which a turn multiplies those symbols. Over 1, a few turns pass 64 bits."""
+    sums = [terms_of(value) for value in _values(after, turn) if isinstance(value, Expr)]
+    gains = [sum(abs(c) for factors, c in terms.items() if unbounded & symbols_in(factors)) for terms in sums]
+    return max(gains, default=0)
+
+
 @dataclass
 class Limit:
     """How far a quantity can go in one direction. All numbers here are multiplied by `sign`."""

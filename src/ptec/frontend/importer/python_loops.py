@@ -13,11 +13,11 @@ from torch import fx
 from ptec import ops, shapes
 from ptec.dtypes import DType
 from ptec.errors import ShapeError, UnsupportedError
-from ptec.frontend.graphs import mutates
+from ptec.frontend.graphs import SMALL_FACTOR, mutates
 from ptec.frontend.importer.aliasing import Boxed, Variable
 from ptec.frontend.importer.bodies import inlined, trial, values_of
 from ptec.frontend.importer.lifting import loop_with_lifted_products
-from ptec.frontend.importer.progress import WIDE, Quantity, Side, Turn
+from ptec.frontend.importer.progress import WIDE, Quantity, Side, Turn, gain
 from ptec.frontend.importer.python_branches import Outer, as_variable, guards_in, number_in
 from ptec.frontend.importer.walker import Walker, higher_order
 from ptec.ir import Block, Value
@@ -39,6 +39,7 @@ class _Loop:
         self._count: Any = number_in(operands[0].read()) if notes["has_count"] else None
         self._turns: float = math.inf if self._count is None else max(shapes.upper(self._count), 0)
         self._quantities = list(self._found_in(notes["varying"]))
+        self._gains: dict[int, int] = {}  # Of the integers that have no bound, by position.
 
     def _found_in(self, varying: list[list[int]]) -> Iterator[Quantity]:
         for position, (value, axes) in enumerate(zip(self._first, varying, strict=True)):
@@ -106,6 +107,9 @@ class _Loop:
             self._turns = min([self._turns, *(quantity.most_turns(a, b, turn) for quantity, a, b in steps)])
         for quantity, before, after in steps:
             quantity.learn(before, after, turn, self._turns)
+        free = [step for step in steps if step[0].axis is None and not step[0].is_known]
+        unbounded = {before for _, before, _ in free}
+        self._gains = {quantity.position: gain(after, turn, unbounded) for quantity, _, after in free}
 
     def _find_bounds(self) -> None:
         def knowledge() -> list[Any]:
@@ -170,10 +174,18 @@ class _Loop:
         for quantity in self._of(position):
             if quantity.axis is None:
                 lo, hi = quantity.range
-                return Boxed(stored, b.item(stored, lo, hi + (is_last and position == _INDEX))), stored
+                number = b.item(stored, lo, hi + (is_last and position == _INDEX))
+                if not is_last:
+                    self._guard_growth(position, number)
+                return Boxed(stored, number), stored
             size: Any = b.item(next(carried), *quantity.range)
             value = b.slice(value, quantity.axis, 0, size)
         return Variable(value), stored
+
+    def _guard_growth(self, position: int, number: Any) -> None:
+        if (factor := min(self._gains.get(position, 0), SMALL_FACTOR)) > 1:
+            most = (2**63 - 1) // factor
+            self._b.guard(_within(number, -most, most), f"an integer passes 64 bits in the loop at {self._line}")
 
     def _turn(self, index: Dim | None, *carried: Value) -> list[Value]:
         b, remaining = self._b, iter(carried)

@@ -154,11 +154,20 @@ def has_source(code: CodeType) -> bool:
     return is_expression or bool(found and _is_current(code))
 
 
+@lru_cache(maxsize=32)
+def _attempts(tree: ast.Module) -> list[ast.Try]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Try)]
+
+
+def handlers_at(filename: str, line: int) -> list[ast.ExceptHandler]:
+    """Those of each `try` that the line is inside."""
+    attempts = _attempts(_tree(filename))
+    around = (node for node in attempts if node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0))
+    return [handler for node in around for handler in node.handlers]
+
+
 def catches_errors(frame: FrameType) -> bool:
-    """Whether the frame is inside a `try` that has handlers."""
-    line = frame.f_lineno
-    attempts = (node for node in ast.walk(_tree(frame.f_code.co_filename)) if isinstance(node, ast.Try))
-    return any(node.handlers and node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0) for node in attempts)
+    return bool(handlers_at(frame.f_code.co_filename, frame.f_lineno))
 
 
 def writes_a_message(frame: FrameType) -> bool:

@@ -32,11 +32,11 @@ from ptec.frontend.capture.rewriting.running.small import compared
 from ptec.frontend.capture.rewriting.running.trace import ACTIVE, Trace
 from ptec.frontend.capture.rewriting.stops import Certain
 from ptec.frontend.capture.rewriting.swallowed import DIVISIONS
+from ptec.frontend.graphs import SMALL_FACTOR
 from ptec.frontend.symbolic import SYMBOLIC
 
 _RELAYS = ("__bool__", "_tensor_min_max", "<lambda>", "method", "__contains__", "__pow__", "__rpow__")
 _OWN_RELAYS = (__file__, helpers.__file__)
-_SMALL_FACTOR = 1 << 10
 _MOST_PICKED = 64
 Hook = Callable[..., Any]
 
@@ -101,7 +101,7 @@ def _multiply(trace: Trace, original: Hook, frame: FrameType, number: torch.SymI
     """Python's integers grow, and the runtime's wrap round."""
     result, sizes = original(number, other), trace.recorder.sizes
     is_from_data = isinstance(result, torch.SymInt) and not sizes.is_of_inputs(result.node.expr)
-    is_by_small_number = isinstance(other, int) and abs(other) <= _SMALL_FACTOR
+    is_by_small_number = isinstance(other, int) and abs(other) <= SMALL_FACTOR
     if is_from_data and not is_by_small_number and _is_rewritten(trace, frame):
         magnitude = (boxed(number).double() * boxed(other)).abs()
         torch._assert_async(magnitude < 2.0**63, "an integer passes 64 bits")
