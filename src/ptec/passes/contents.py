@@ -41,7 +41,7 @@ class Contents(NamedTuple):
     subnormal: bool = False
     learned: bool = False  # Learned weights went into it, so eager's own result is rounded at random.
     spotted: bool = False  # An infinity or a NaN may have come through a learned convolution, into some pixels.
-    steep: bool = False  # A large constant went into it, such as a mask's -1e9, so it may dwarf its own details.
+    steep: bool = False  # It may dwarf its own details, since a mask's -1e9, a square or the like went into it.
 
     @property
     def infinite(self) -> bool:
@@ -50,6 +50,10 @@ class Contents(NamedTuple):
     @property
     def is_finite(self) -> bool:
         return not self.infinite and not self.nan
+
+    @property
+    def may_be_large(self) -> bool:
+        return max(-self.lo, self.hi) >= _STEEP
 
     def avoids(self, number: float) -> bool:
         return self.lo - number >= _SMALLEST_NORMAL or number - self.hi >= _SMALLEST_NORMAL
@@ -155,12 +159,19 @@ def _multiplied(x: Contents, y: Contents) -> Contents:
     if (x.infinite and not y.avoids(0)) or (y.infinite and not x.avoids(0)):
         return _unknown(x, y)
     corners = [_saturated(a * b) for a in (x.lo, x.hi) for b in (y.lo, y.hi)]
-    return x.joined(y).within(min(corners), max(corners))
+    product = x.joined(y).within(min(corners), max(corners))
+    return product._replace(steep=True) if x.may_be_large and y.may_be_large else product
+
+
+def _squared(x: Contents) -> Contents:
+    size = _magnitude(x)
+    return size._replace(lo=_saturated(size.lo * size.lo), hi=_saturated(size.hi * size.hi), steep=True)
 
 
 def _inverted(x: Contents) -> Contents:
     if x.avoids(0):
-        return x.within(1 / x.hi, 1 / x.lo)
+        inverse = x.within(1 / x.hi, 1 / x.lo)
+        return inverse._replace(steep=inverse.may_be_large)
     return x.within(0 if x.lo >= 0 else -math.inf, math.inf)
 
 
@@ -171,12 +182,12 @@ def _root(x: Contents) -> Contents:
 def _exponential(x: Contents) -> Contents:
     lo = math.exp(min(x.lo, _LARGEST_FINITE_POWER))
     hi = math.exp(x.hi) if x.hi < _LARGEST_FINITE_POWER else math.inf
-    return x._replace(lo=lo, hi=hi, subnormal=x.lo < _LEAST_NORMAL_POWER)
+    return x._replace(lo=lo, hi=hi, subnormal=x.lo < _LEAST_NORMAL_POWER, steep=True)
 
 
 def _logarithm(x: Contents) -> Contents:
     lo = -_HUGE if x.lo > 0 else -math.inf
-    return x._replace(lo=lo, hi=max(x.hi, _HUGE), nan=x.nan or x.lo < 0, subnormal=False)
+    return x._replace(lo=lo, hi=max(x.hi, _HUGE), nan=x.nan or x.lo < 0, subnormal=False, steep=False)
 
 
 def _larger(x: Contents, y: Contents) -> Contents:
@@ -281,6 +292,7 @@ class AllContents:
                 self._repeat([test], (), ())
         elif floats := [value for value in node.outputs if value.dtype in FLOATS]:
             result = self._result(node)
+            result = result._replace(steep=result.steep and result.may_be_large)
             is_normal = result.avoids(0) and min(abs(result.lo), abs(result.hi)) >= _TINY
             self._found |= dict.fromkeys(floats, result._replace(subnormal=False) if is_normal else result)
 
@@ -295,8 +307,7 @@ class AllContents:
             is_spotted = x.spotted or (op in ops.IMAGE_LAYERS and not x.is_finite)
             return _LEARNED._replace(spotted=is_spotted, steep=x.steep)
         if op is ops.MUL and node.inputs[0] is node.inputs[1]:
-            size = _magnitude(operands[0])
-            return size.within(_saturated(size.lo * size.lo), _saturated(size.hi * size.hi))
+            return _squared(operands[0])
         if op in _ELEMENTWISE:
             return _ELEMENTWISE[op](*operands)
         if Trait.MOVES in op.traits or op in _SELECTIONS:
@@ -309,7 +320,7 @@ class AllContents:
             lo, hi = (_of_scalar(bound)._replace(steep=False) for bound in attrs.bounds)
             return _smaller(_larger(operands[0], lo), hi)
         if op is ops.SOFTMAX:
-            return operands[0]._replace(lo=0, hi=1, nan=not operands[0].is_finite, subnormal=True, steep=False)
+            return operands[0]._replace(lo=0, hi=1, nan=not operands[0].is_finite, subnormal=True)
         if op is ops.ATTENTION:
             return _unknown(*operands)._replace(steep=operands[2].steep)
         if op is ops.SUM:

@@ -146,6 +146,29 @@ def test_no_pixel_is_spoiled_by_one_outside_its_window(name):
     on_xnnpack(SPOILED_BY_NEIGHBOURS[name](), x, tolerance=1e-4)
 
 
+WIDENING = {
+    "a square": lambda x: x * x,
+    "a product": lambda x: x * x.flip(1),
+    "an exponential": lambda x: x.clamp(max=16).exp(),
+    "a quotient": lambda x: 1 / ((x - 3000).abs() + 1e-7),
+}
+
+
+@pytest.mark.parametrize("name", WIDENING)
+def test_no_pixel_is_spoiled_by_one_that_the_model_makes_far_larger(name):
+    torch.manual_seed(0)
+    x = torch.randn(1, 2, 16, 24)
+    x[..., 2::8] = 3000
+    on_xnnpack(Around(nn.Conv2d(2, 2, 3), WIDENING[name], torch.tanh), x, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "before", [nn.SiLU(), nn.GELU("tanh"), nn.Hardswish(), nn.GroupNorm(1, 2), lambda x: (x * x + 1).log()]
+)
+def test_winograd_follows_what_keeps_pixels_alike(before):
+    assert len(filters(Around(nn.Conv2d(2, 2, 3), before), torch.randn(1, 2, 16, 24))) > 1
+
+
 def test_winograd_needs_no_bias_where_nothing_magnifies_a_blank_pixel():
     model = nn.Sequential(unbiased(), nn.ReLU(), Around(nn.Conv2d(2, 2, 1), after=functional.normalize))
     assert len(filters(model, torch.randn(1, 2, 8, 8))) == 13
