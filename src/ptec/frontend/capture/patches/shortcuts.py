@@ -1,8 +1,7 @@
 """Sparing export the work that it repeats for each layer of a deep model. The graph is the same with and without."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -11,35 +10,6 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
-from torch.fx.proxy import TracerBase
-
-
-def _remembered_stacks() -> AbstractContextManager[Any]:
-    """Each layer reaches an operator by the same lines, so their text is made once."""
-    create_node = TracerBase.create_node
-    texts: dict[tuple[Any, ...], str | None] = {}
-
-    def create(tracer: TracerBase, *args: Any, **kwargs: Any) -> torch.fx.Node:
-        if not tracer.record_stack_traces:
-            return create_node(tracer, *args, **kwargs)
-        place = tuple((id(frame.f_code), frame.f_lasti) for frame in _frames())
-        tracer.record_stack_traces = place not in texts
-        try:
-            node = create_node(tracer, *args, **kwargs)
-        finally:
-            tracer.record_stack_traces = True
-        if text := texts.setdefault(place, node.stack_trace):
-            node.stack_trace = text
-        return node
-
-    return mock.patch.object(TracerBase, "create_node", create)
-
-
-def _frames() -> Iterator[Any]:
-    frame: Any = sys._getframe(2)
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -74,5 +44,5 @@ def _whole_linear_layers() -> Iterator[None]:
 def shortcuts() -> Iterator[None]:
     """Nodes get no `tensor_meta`, which repeats their `val`, and a graph's Python is written only if it is run."""
     no_metadata = mock.patch.object(proxy_tensor, "_extract_tensor_metadata", lambda _: None)
-    with _remembered_stacks(), _whole_linear_layers(), no_metadata, _use_lazy_graph_module(True):
+    with _whole_linear_layers(), no_metadata, _use_lazy_graph_module(True):
         yield

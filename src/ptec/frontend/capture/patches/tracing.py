@@ -7,11 +7,13 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
+from functools import cache
+from itertools import dropwhile, starmap
 from pathlib import PurePath
 from typing import Any
 from unittest import mock
 
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
 from torch.fx.proxy import TracerBase
 
 from ptec.frontend.origins import is_users
@@ -48,14 +50,27 @@ def watching_sizes(lines: dict[str, str]) -> Iterator[None]:
 
 
 def whole_stacks() -> AbstractContextManager[Any]:
-    """Export records only the frames of functions named `forward`, which hides the line in any helper."""
-    original = TracerBase._filter_traceback_frames
+    """Export records only frames named `forward`, which hides the line in any helper, and formats each anew."""
+    original = TracerBase.create_node
 
-    def keep_all(tracer: TracerBase, frames: traceback.StackSummary) -> traceback.StackSummary:
-        tracer._record_forward_stack_traces_only = False
-        return original(tracer, frames)
+    @cache
+    def text(filename: str, line: int, name: str) -> str:
+        return "" if filename in uninteresting_files() else traceback.format_list([(filename, line, name, None)])[0]
 
-    return mock.patch.object(TracerBase, "_filter_traceback_frames", keep_all)
+    def create_node(tracer: TracerBase, *args: Any, **kwargs: Any) -> Any:
+        is_recording, tracer.record_stack_traces = tracer.record_stack_traces, False
+        try:
+            node = original(tracer, *args, **kwargs)
+        finally:
+            tracer.record_stack_traces = is_recording
+        if is_recording and not node.stack_trace:
+            places = [(f.f_code.co_filename, n, f.f_code.co_name) for f, n in traceback.walk_stack(sys._getframe(1))]
+            inside = dropwhile(lambda place: place[2] != "forward", reversed(places))
+            if stack := "".join(starmap(text, inside)).strip():
+                node.stack_trace = stack
+        return node
+
+    return mock.patch.object(TracerBase, "create_node", create_node)
 
 
 @contextmanager
