@@ -106,6 +106,11 @@ def test_what_reads_more_than_a_window_stays_outside(function):
         check(function, torch.randn(1, 1, 24))
 
 
+def test_an_empty_tensor_has_no_strips():
+    with strips_everywhere():
+        assert not loops(check(lambda x: functional.group_norm(x, 1), torch.randn(0, 4, 3)))
+
+
 def test_no_division_sees_the_padding_of_a_strip():
     def model(x):
         return 1000 // (functional.pad(x, (1, 0))[..., :-1] + functional.pad(x * 0 + 1, (0, 1))[..., 1:] * first)

@@ -126,6 +126,8 @@ def _of_attention(node: Node, axis: int) -> Reading | None:
 def reading(node: Node, axis: int) -> Reading | None:
     """None if a row of the result needs more than a window of rows, or the operation is not known."""
     op, attrs, is_last = node.op, node.attrs, axis == node.output.rank - 1
+    if node.output.numel == 0:  # A reshape of nothing relates no axes.
+        return None
     if Trait.ELEMENTWISE in op.traits or op is ops.EXPAND:
         return Reading(_broadcasting(node, axis), may_trap=op.name in _DIVISIONS and node.output.dtype not in FLOATS)
     if op in (ops.LINEAR, ops.LAYER_NORM) or (isinstance(attrs, Round) and not attrs.whole):
