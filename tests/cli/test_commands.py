@@ -178,7 +178,11 @@ def test_bad_inputs(ptec):
     ptec("compile", script(f"{SUBTRACT}\nbuild = model, (x, y), sizes"), "-o", "m.pte")
     np.save("double.npy", np.ones(3))
     torch.save(torch.nn.ReLU(), "module.pt")
+    np.savez("labelled.npz", x=np.ones(3), label="cat")
+    Path("short.npy").write_bytes(Path("double.npy").read_bytes()[:-8])
     for arguments, words in [
+        (["-i", "labelled.npz"], "label holds str"),
+        (["-i", "short.npy"], "cut short"),
         (["-i", "3"], "takes 2 tensors"),
         (["-i", "3", "-i", "4"], "y.shape[0] must be"),
         (["-i", "3", "-i", "99999999999999"], "float32[6] (upper bound)"),

@@ -23,6 +23,7 @@ from ptec.runtime import inputs
 Given = torch.Tensor | tuple[int, ...]
 
 _SHOWN = 6
+_ADVICE = "Give a whole .npy, .npz or .pt file that holds only tensors of numbers, or a shape such as 2x16."
 
 
 class Item(NamedTuple):
@@ -57,15 +58,19 @@ def read(text: str) -> list[Item]:
     if re.fullmatch(r"\d+([xX,]\d+)*", text):
         return [Item(tuple(map(int, re.split("[xX,]", text))))]
     try:
-        tensors = [Item(_tensor(x), key) for key, x in _load(Path(text)) if isinstance(x, torch.Tensor | np.ndarray)]
+        found = [(key, x) for key, x in _load(Path(text)) if isinstance(x, torch.Tensor | np.ndarray)]
     except Exception:  # The loaders raise every kind of error on a damaged file.
-        tensors = []
-    if not tensors:
+        found = []
+    if not found:
+        is_known = files.describe(text) in ("a NumPy array", "a zip archive")
         raise BadFileError(
-            f"Cannot read tensors from {text}: it is {files.describe(text)}. "
-            "Give a whole .npy, .npz or .pt file that holds only tensors, or a shape such as 2x16."
+            f"Cannot read tensors from {text}: it is {files.describe(text)}"
+            f"{', but is cut short or holds other objects' * is_known}. {_ADVICE}"
         )
-    return tensors
+    for key, x in found:
+        if isinstance(x, np.ndarray) and (x.dtype.kind not in "biufc" or x.dtype.char in "gG"):
+            raise BadFileError(f"Cannot read tensors from {text}: {key or 'it'} holds {x.dtype.name}. {_ADVICE}")
+    return [Item(_tensor(x), key) for key, x in found]
 
 
 def _position(key: str, names: list[str]) -> int | None:
