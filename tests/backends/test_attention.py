@@ -122,3 +122,10 @@ def test_layers_share_their_mask(check):
 def test_a_length_that_may_be_zero(check):
     calls = [torch.randn(4, n, 7) for n in (5, 0, 9, 1)]
     check(lambda x: (x @ x.mT / 8).softmax(-1) @ x, *calls, dims=[{1: Dim("n", max=9)}])
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.ones(2, 2, dtype=torch.bool).tril()}])
+def test_a_huge_key_under_the_mask_stays_hidden(options, check):
+    q, k, v = torch.ones(1, 1, 2, 4), torch.ones(1, 1, 2, 4), torch.arange(8.0).reshape(1, 1, 2, 4)
+    k[:, :, 1] = 1e33
+    check(lambda q, k, v: attend(q, k, v, **options), (q, k, v))

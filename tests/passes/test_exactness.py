@@ -186,6 +186,10 @@ def test_subnormal_numbers_that_the_graph_makes():
     check(model, (torch.tensor([0.0, 0.25, 0.75]), torch.tensor([-88.0, 0.0, 2.0])))
 
 
+def test_a_long_product_that_is_subnormal():
+    check(lambda p: (p.prod(-1).log(), p.cumprod(-1).log()), torch.full((1, 40), 0.1))
+
+
 def test_a_selective_build_without_the_exact_kernel_gets_a_warning():
     program = exported(torch.sqrt, [SQUARES])
     with pytest.warns(PtecWarning, match=r"The sqrt .* Add aten::sqrt.out"):

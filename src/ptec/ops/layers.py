@@ -13,7 +13,7 @@ from ptec.ops.movement import last_axis_first, same_type
 from ptec.shapes import Dim, Shape
 
 # Added to a score, this leaves it no weight. It is finite, so that a row of nothing else gives no NaN.
-MASKED = -1e30
+MASKED = -1e37
 
 
 def _reduction(name: str) -> Op[Reduce]:

@@ -20,6 +20,7 @@ from ptec.dtypes import FLOATS
 from ptec.ir import Block, Function, Node, Op, Trait, Value
 from ptec.ops import Weight
 from ptec.ops.attributes import Clamp, Number, Pad, Reduce
+from ptec.ops.calls import KernelCall
 from ptec.ops.elementwise import BY_NAME
 from ptec.shapes import Scalar, lower, upper
 
@@ -160,6 +161,8 @@ def _multiplied(x: Contents, y: Contents) -> Contents:
         return _unknown(x, y)
     corners = [_saturated(a * b) for a in (x.lo, x.hi) for b in (y.lo, y.hi)]
     product = x.joined(y).within(min(corners), max(corners))
+    if x.steep and y.steep:  # A product of products, as in `cumprod`, soon underflows.
+        return product._replace(subnormal=True)
     return product._replace(steep=True) if x.may_be_large and y.may_be_large else product
 
 
@@ -331,6 +334,8 @@ class AllContents:
             return operands[0]._replace(nan=may_be_of_nothing or _added(operands[0], operands[0]).nan)
         if op in (*_LAYERS, ops.MATMUL):
             return reduce(_added, operands[2:], _summed(_multiplied(*operands[:2])))
+        if isinstance(attrs, KernelCall) and attrs.kernel.name.startswith("aten::prod"):
+            return _unknown(*operands)._replace(subnormal=True, steep=True)
         return _unknown(*operands)
 
 
