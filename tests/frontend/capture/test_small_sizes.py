@@ -83,6 +83,36 @@ def test_a_function_that_tests_a_small_size_gets_a_branch_or_a_guard():
         method(torch.ones(1, 3))
 
 
+def a_window(q, k):
+    return q + (k[-16:] if q.shape[0] == 1 else k).sum()
+
+
+def a_mask_for_batches(q, k):
+    return (k.masked_fill(k == 40, 0) if len(q) > 1 else k).sum()
+
+
+def a_slice_through_a_branch(q, k):
+    last = q[-2:]
+    if len(q) > 1:
+        last = last * k.sum()
+    return last
+
+
+@pytest.mark.parametrize("model", [a_window, a_mask_for_batches, a_slice_through_a_branch])
+def test_a_test_is_followed_though_no_trial_shows_a_difference(model):
+    dims = [{0: Dim("n", max=64)}, {0: Dim("m", max=64)}]
+    calls = [(torch.ones(n), torch.arange(float(m))) for n, m in ((3, 8), (1, 50), (2, 50))]
+    with no_warning():
+        check(model, *calls, dims=dims)
+
+
+def test_a_question_about_strides_is_a_test_of_sizes():
+    with pytest.warns(PtecWarning, match="size of 1"):
+        exported(lambda x: x + 1 if x.t().is_contiguous() else x * 3, (torch.ones(4, 3),), DIMS)
+    with no_warning():
+        exported(lambda x: x.t() if x.t().is_contiguous() else x.t().contiguous(), (torch.ones(4, 3),), DIMS)
+
+
 def test_a_derived_size_that_python_reads_stays_dynamic():
     def model(x):
         return x + int(x.shape[0])

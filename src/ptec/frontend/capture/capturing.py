@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ptec.frontend.capture.handlers import uncaught_errors
 from ptec.frontend.capture.patches import patched
 from ptec.frontend.capture.patches.assignments import Assignments, plain_attributes
 from ptec.frontend.capture.patches.bodies import local_assumptions, note_local_assumptions
+from ptec.frontend.capture.patches.size_tests import SizeTest
 from ptec.frontend.capture.patches.tracing import quiet, watching_sizes
 from ptec.frontend.capture.rewriting.attempts import Rewriting
 from ptec.frontend.capture.rewriting.running.ownership import Own
@@ -68,10 +70,20 @@ class _Capture:
     program: ExportedProgram
     assignments: Assignments
     findings: list[Finding]
+    open_branches: list[SizeTest]
     is_rewritten: bool
     carries_attributes: bool
     forgets: bool
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.is_allowed]
+
+    @property
+    def testing_functions(self) -> list[CodeType]:
+        at_fault = [code for finding in self.faults for code in finding.codes]
+        return at_fault + [test.code for test in self.open_branches if test.code]
 
 
 class Capturing:
@@ -111,13 +123,16 @@ class Capturing:
                     "The model may test the type of a number that depends on data, keep state in a global, or ask "
                     "whether it is being exported. Write that part with torch.cond or torch.where."
                 )
+            if self._is_strict and not is_rewritten:  # That mode drops assignments, and runs no hook.
+                self._trials(program).call_model(self._assignments.watching())
             findings = self._sizes.findings(self._model, program, self._args, self._kwargs)
         forgets = self._assignments.has_changes or (is_rewritten and self._rewriting.has_forgotten)
         said = self._rewriting.warnings if is_rewritten else []
         if stream := self._assignments.moved_stream:
             forgets = False  # Trials would advance it further.
             said.append(f"The model advances or writes a {stream} that it holds, which the file does not.")
-        return _Capture(program, self._assignments, findings, is_rewritten, carries_attributes, forgets, said)
+        branches = self._sizes.open_branches(program)
+        return _Capture(program, self._assignments, findings, branches, is_rewritten, carries_attributes, forgets, said)
 
     def _rewritten(self, *, carries_attributes: bool = False) -> _Capture:
         size_lines: dict[str, str] = {}
@@ -205,22 +220,21 @@ class Capturing:
         stateful.program.graph_module.meta.setdefault("custom", {})[KEEPS_ATTRIBUTES] = True
         return stateful
 
+    def _rewritten_again(self, capture: _Capture) -> _Capture:
+        latest = self._rewritten(carries_attributes=capture.carries_attributes)
+        return self._with_state(latest) if latest.forgets else latest
+
     def _right_at_small_sizes(self, capture: _Capture) -> _Capture:
-        """A Python test that goes the other way for a size of 0 or 1 becomes a branch, where that mends the result."""
-
-        def faults(found: _Capture) -> list[Finding]:
-            return [finding for finding in found.findings if finding.is_allowed]
-
+        """A Python test that goes the other way for a size of 0 or 1 becomes a branch, unless that leaves a fault."""
         latest = capture
         with suppress(PtecError):
-            if (
-                self._is_strict and not capture.is_rewritten and faults(capture)
-            ):  # It does not tell whose tests they are.
-                latest = self._rewritten()
-            while self._rewriting.add(code for finding in faults(latest) for code in finding.codes):
-                latest = self._rewritten(carries_attributes=capture.carries_attributes)
-                latest = self._with_state(latest) if latest.forgets else latest
-        return capture if faults(latest) else latest
+            hides_functions = self._is_strict and not capture.is_rewritten
+            if hides_functions and (capture.faults or capture.open_branches):
+                latest = self._rewritten_again(capture)
+            while self._rewriting.add(latest.testing_functions):
+                latest = self._rewritten_again(capture)
+        is_better = capture.faults or self._rewriting.has_constructs
+        return latest if is_better and not latest.faults else capture
 
     def program(self) -> ExportedProgram:
         capture = self._first()
@@ -235,7 +249,7 @@ class Capturing:
             )
         for message in capture.warnings + uncaught_errors(capture.program):
             warn(message)
-        if not any(finding.is_allowed for finding in capture.findings):  # Or a slice would be blamed for a test.
+        if not capture.faults:  # Or a slice would be blamed for a test.
             with _silence():
                 capture.findings += slice_findings(self._model, capture.program, self._args, self._kwargs)
         report(capture.program, capture.findings)

@@ -149,6 +149,13 @@ class SmallSizes:
                         suspects.setdefault(tuple(point[symbol] for symbol in sizes.axes), []).append(test)
         return suspects
 
+    def open_branches(self, program: ExportedProgram) -> list[SizeTest]:
+        """The tests in the user's own code that turn at a size which the file takes. No trial proves them harmless."""
+        sizes = _Sizes(program)
+        suspects = self._suspects(sizes) if sizes.axes else {}
+        allowed = (tests for at, tests in suspects.items() if sizes.is_declared(dict(zip(sizes.axes, at, strict=True))))
+        return [test for tests in allowed for test in tests if test.is_branch and not test.is_installed]
+
     def findings(self, model: torch.nn.Module, program: ExportedProgram, args: Any, kwargs: Any) -> list[Finding]:
         sizes = _Sizes(program)
         suspects = self._suspects(sizes) if sizes.axes else {}

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from enum import Enum, auto
 from functools import partial
 from itertools import pairwise
@@ -145,6 +145,12 @@ class Trials:
             return Verdict.INVALID
         is_random = any(_RANDOM in getattr(node.target, "tags", ()) for node in all_nodes(self._program.graph_module))
         return Verdict.INVALID if is_random else self._try(self._examples, self._buffers)
+
+    def call_model(self, watching: AbstractContextManager[None]) -> None:
+        """On the example, only to be watched."""
+        args, kwargs = pytree.tree_unflatten(_copied(self._examples), self._tree)
+        with suppress(Exception), undoing(self._model), watching:  # The model's own code runs here.
+            self._model(*args, **kwargs)
 
     def may_remember(self) -> bool:
         """Whether a call shows a trace of earlier ones in plain attributes, or leaves other numbers there than they."""

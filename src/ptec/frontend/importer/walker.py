@@ -41,7 +41,7 @@ from ptec.frontend.symbolic import SYMBOLIC, Symbols
 from ptec.ir import Node, TensorType, Trait, Value
 from ptec.ops import from_torch, to_torch
 from ptec.ops.refusals import Refusals
-from ptec.shapes import Expr
+from ptec.shapes import Dim, Expr
 
 # These write to arguments that they do not return, which their rules report as side effects.
 _TRACKING = (torch.ops.aten._native_batch_norm_legit.default, torch.ops.aten._batch_norm_with_update.default)
@@ -346,10 +346,18 @@ class Walker:
                 return self._settle_scalar(fake, result)
             if not (value := result.read()).rank:
                 return result
-            shape = [self._settle_scalar(size, dim) for size, dim in zip(fake.shape, value.shape, strict=True)]
+            shape = [self._settle_size(size, dim) for size, dim in zip(fake.shape, value.shape, strict=True)]
             return Variable(self.b.respell(value, shape))
 
         return map_aggregate(results, settle)
+
+    def _settle_size(self, fake: Any, ours: Dim) -> Any:
+        """A size that comes of the inputs' alone is ours to say: export takes `x[:2]` for two rows, even of one."""
+        inputs = shapes.symbols_in([x.shape for x in self.b.function.body.parameters])
+        is_known = not isinstance(fake, SYMBOLIC) or self.symbols.knows(fake.node.expr)
+        return (
+            ours if is_known and isinstance(ours, Expr) and ours.symbols <= inputs else self._settle_scalar(fake, ours)
+        )
 
     def _settle_scalar(self, fake: Any, ours: Any) -> Any:
         expr = fake.node.expr if isinstance(fake, SYMBOLIC) else sympy.sympify(fake)

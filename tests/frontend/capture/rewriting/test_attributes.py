@@ -166,3 +166,42 @@ def test_methods_do_not_share_plain_attributes_without_a_warning():
     with pytest.warns(PtecWarning, match="for itself") as caught:
         ptec.compile({name: (module, tuple(rows(4))) for name in ("first", "second")})
     assert sum(warning.category is PtecWarning for warning in caught) == 1
+
+
+class CountsByLen(nn.Module):
+    """`len` of a dynamic size sends export to its strict mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.position = 0
+
+    def forward(self, x):
+        y = x + self.position
+        self.position += len(x)
+        return y
+
+
+class RemembersByLen(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = None
+
+    def forward(self, x):
+        mean = x.sum(0) / len(x)
+        change, self.last = mean if self.last is None else mean - self.last, mean
+        return change
+
+
+class ResetByAPrompt(CountsByLen):
+    def forward(self, x):
+        if len(x) > 1:
+            self.position = 0
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [CountsByLen, RemembersByLen, ResetByAPrompt])
+def test_state_that_strict_mode_would_drop(kind):
+    model = kind().eval()
+    before = repr(vars(model))
+    agrees(model, *rows(4, 1, 1, 7, 1))
+    assert repr(vars(model)) == before

@@ -147,12 +147,18 @@ class Assignments:
         return outputs
 
     @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around one call of the model."""
+        model = self._model
+        with model.register_forward_pre_hook(self._before, prepend=True), model.register_forward_hook(self._after):
+            yield
+
+    @contextmanager
     def _following(self) -> Iterator[None]:
         with (
             mock.patch.object(_trace, "register_buffer_assignment_hook", lambda *_: None),
             mock.patch.object(FakeTensor, "data", property(_get_data, _set_data)),
-            self._model.register_forward_pre_hook(self._before, prepend=True),
-            self._model.register_forward_hook(self._after),
+            self.watching(),
         ):
             yield
 

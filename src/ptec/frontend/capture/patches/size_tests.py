@@ -19,6 +19,7 @@ from unittest import mock
 import sympy
 import torch
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
 
 from ptec.frontend.origins import is_users
 
@@ -148,7 +149,16 @@ def noting_size_tests(tests: dict[SizeTest, None]) -> Iterator[None]:
 
         return method
 
+    def is_contiguous(x: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+        """The stride of an axis of size 1 does not count."""
+        answer = torch.Tensor.is_contiguous(x, *args, **kwargs)
+        if not answer and (line := _model_line(sys._getframe(1))) and line[-1]:  # Dynamo asks it of every tensor.
+            for size in filter(None, (getattr(size, "node", None) for size in x.shape)):
+                tests[SizeTest(operator.eq, size.expr, sympy.Integer(1), False, size.shape_env, *line)] = None
+        return answer
+
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(FakeTensor, "is_contiguous", is_contiguous))
         for kind, name in product((torch.SymInt, torch.SymFloat), (*_COMPARISONS, *_EXTREMES)):
             if hasattr(kind, name):
                 stack.enter_context(mock.patch.object(kind, name, noting(name, getattr(kind, name))))
