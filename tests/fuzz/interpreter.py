@@ -40,7 +40,7 @@ class Interpreter:
         return self
 
     def _bind(self, value, tensor):
-        self._tensors[value] = tensor.to(ops.to_torch(value.dtype))
+        self._tensors[value] = tensor.to(ops.to_torch(value.dtype)).contiguous()  # Eager's gelu(inf) varies by layout.
         for dim, size in zip(value.shape, tensor.shape, strict=False):
             if isinstance(dim, Expr) and dim.op == "symbol":
                 self._symbols.setdefault(dim, size)
@@ -54,6 +54,12 @@ class Interpreter:
             else:
                 self._tensors[value] = self.tensor(self._first_carried(value))
         return self._tensors[value]
+
+    def afresh(self, value):
+        """From its operands as they are now, since a rewrite of those may have moved their last bits."""
+        if value.node.op is ops.CAST and value.node.inputs[0] in self._tensors:
+            self._run(value.node)
+        return self.tensor(value)
 
     def reaches(self, node):
         """A rewrite in a branch may rely on the branch's condition."""

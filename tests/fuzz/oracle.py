@@ -85,6 +85,8 @@ class _Perturbed(TorchFunctionMode):
             raise Unsound  # A weight may round to 0, and then makes NaN of an infinity.
         if "attention" in name and _broadcasts_nothing(*args[:3]):
             raise Unsound  # Eager then skips the broadcast, which its own rule for shapes makes.
+        if "attention" in name and not args[1].numel() and not args[0].isfinite().all():
+            raise Unsound  # Eager adds 0 times the sum of all queries, which its own formula does not.
         any_zero = _is_among(name, _FORMULAS) or (_is_among(name, _SELECTIONS) and any(map(_has_negative_zero, args)))
         # PyTorch's own kernels for attention differ on NaN.
         with sdpa_kernel(SDPBackend.MATH) if "attention" in name else nullcontext():

@@ -57,7 +57,7 @@ def _evaluated(interpreter, value, node):
 
 def _tolerance(interpreter, node, result):
     """A sum whose terms cancel, as those of a centred row do, is only as exact as its largest term."""
-    if node.op is not ops.SUM or result.dtype.kind != "f":
+    if node.op not in (ops.SUM, ops.MEAN) or result.dtype.kind != "f":
         return TOLERANCE
     term, total = (
         np.abs(x).max(initial=1, where=np.isfinite(x)) for x in (interpreter.tensor(node.inputs[0]).numpy(), result)
@@ -109,6 +109,7 @@ class Audit:
             for old, new in zip(node.outputs, results, strict=False):
                 if (before := _evaluated(interpreter, old, node)) is None:
                     continue
+                before = interpreter.afresh(old)
                 if (after := _evaluated(interpreter, new, node)) is None:
                     interpreter.assume(new, before)  # So that the rules further on are still held.
                 else:
