@@ -236,6 +236,37 @@ def an_identity_test_that_export_cannot_see(x):
     return x * 2 if (x.sum() < 0).item() is True else x
 
 
+def either_of_two_that_may_be_one(x):
+    a, b = x + 1, x * 2
+    if x.sum() > 0:
+        a = b
+    a.neg_()
+    if x.max() > 3:
+        return a, 1
+    return b, 2
+
+
+def the_length_of_a_tail_that_is_cut_short(x):
+    if x.shape[0] == 2:
+        return x
+    tail, longer = x[-3:], torch.cat([x, x[:1]])[-3:]
+    return tail * len(tail) + longer.sum() * len(longer)
+
+
+def a_choice_that_only_a_single_row_makes(x):
+    if x.shape[0] % 2 == 0 or x.shape[0] > 5:
+        return x
+    return (torch.sin, torch.cos, torch.neg)[(x.shape[0] + 1) % 3](x)
+
+
+def a_write_before_an_error(x):
+    y = x + 1
+    if x.sum() > 1000:
+        y.neg_()
+        raise ValueError
+    return y
+
+
 def a_single_row(x):
     if x.shape[0] == 1:
         return x * 100
@@ -246,6 +277,10 @@ def a_single_row(x):
     "model",
     [
         elifs_and_early_returns,
+        a_choice_that_only_a_single_row_makes,
+        a_write_before_an_error,
+        either_of_two_that_may_be_one,
+        the_length_of_a_tail_that_is_cut_short,
         boolean_operators,
         sizes_that_the_example_lacks,
         sides_of_unequal_size,

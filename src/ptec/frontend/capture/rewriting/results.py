@@ -1,13 +1,16 @@
 """A method's results, which must be of one kind on every call."""
 
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
 
 from ptec.frontend.capture.rewriting.graph.blocks import Check
-from ptec.frontend.capture.rewriting.running.forms import Choice, options
+from ptec.frontend.capture.rewriting.running.forms import Choice, chosen, options
+from ptec.frontend.capture.rewriting.running.joining import Variables
 from ptec.frontend.capture.rewriting.running.lists import Listed, Varied
+from ptec.frontend.capture.rewriting.running.paths import outcome_of
 from ptec.frontend.capture.rewriting.running.trace import active
 
 
@@ -37,8 +40,16 @@ def _richness(result: Any) -> int:
     return sum(leaf.ndim + 1 for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor))
 
 
+def _merged(result: Choice) -> Any:
+    """Paths that were kept apart may yet give results of one kind."""
+    with mock.patch.object(active().plan, "keeps_apart", new=False):
+        return outcome_of(lambda: chosen(result), Variables())[0]
+
+
 def returned(result: Any) -> Any:
     """Of several kinds, the one with the most tensors is kept, and calls that would give another fail."""
+    if isinstance(result, Choice) and active().plan.keeps_apart:
+        result = _merged(result)
     if not isinstance(result, Choice):
         return _without_lists(result)
     trace = active()

@@ -191,11 +191,11 @@ class Recorder:
             self.block = outer
             self._retract(count)
             self.forget_values()
-        for tensor, slot in tracked:
-            if self.tracer.tensor_tracker[tensor] is not slot:
+            moved = [(tensor, slot) for tensor, slot in tracked if self.tracer.tensor_tracker[tensor] is not slot]
+            for tensor, slot in moved:
                 self.tracer.tensor_tracker[tensor] = slot
-                if _layout(tensor) != _layout(slot.proxy.node.meta["val"]):
-                    raise Refusal(
-                        f"At {self._line()}: a tensor's shape is changed in place, under a condition or in a loop. "
-                        "Assign the result instead, as in x = x.unsqueeze(0)."
-                    )
+        if any(_layout(tensor) != _layout(slot.proxy.node.meta["val"]) for tensor, slot in moved):
+            raise Refusal(
+                f"At {self._line()}: a tensor's shape is changed in place, under a condition or in a loop. "
+                "Assign the result instead, as in x = x.unsqueeze(0)."
+            )

@@ -77,15 +77,28 @@ def _is_window(index: Any) -> bool:
     return isinstance(index, slice) and any(end is not None for end in (index.start, index.stop, index.step))
 
 
+def _settled_end(end: Any, size: Any) -> Any:
+    """PyTorch asks whether an end such as -3 lies within the axis, and demands the example's answer of every call."""
+    trace = active()
+    if not isinstance(end, int) or end >= -2 or not is_symbolic(size):
+        return end
+    if not trace.recorder.sizes.is_of_inputs(size.node.expr):
+        return end
+    is_within = size + end >= 0
+    turns_when_small = trace.recorder.sizes.fails_when_small(size.node.expr + end >= 0, trace.recorder.assumed)
+    if not turns_when_small or (isinstance(is_within, torch.SymBool) and trace.is_two_sided(is_within)):
+        trace.decide(is_within)
+        return end
+    from_the_start = (boxed(size) + end).clamp(min=0).item()  # No size can be traced at which it lies outside.
+    torch._check(from_the_start >= 0)
+    torch._check(from_the_start <= size)
+    return from_the_start
+
+
 def _sliced(tensor: torch.Tensor, axis: int, window: slice) -> torch.Tensor:
     start, stop, size = number(window.start), number(window.stop), tensor.shape[axis]
-    is_of_inputs = is_symbolic(size) and active().recorder.sizes.is_of_inputs(size.node.expr)  # type: ignore[attr-defined]
-    for end in (start, stop) if is_of_inputs else ():
-        if isinstance(end, int) and end < -2:  # PyTorch would demand the example's answer of every call.
-            active().decide(size + end >= 0)
-    view: torch.Tensor = torch.ops.aten.slice(
-        tensor, axis, start, stop, 1 if window.step is None else number(window.step)
-    )
+    ends = [_settled_end(end, size) for end in (start, stop)]
+    view: torch.Tensor = torch.ops.aten.slice(tensor, axis, *ends, 1 if window.step is None else number(window.step))
     from_the_end = -start if isinstance(start, int) and start < 0 else math.inf
     most = min(from_the_end, stop if isinstance(stop, int) and stop >= 0 else math.inf)
     if active().recorder.sizes.most(view.shape[axis]) <= most:

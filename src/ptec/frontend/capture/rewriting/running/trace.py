@@ -185,16 +185,19 @@ class Trace:
         expr = condition.node.expr
         return all(self.recorder.example_where(side) is not None for side in (expr, sympy.Not(expr)))
 
-    def settled(self, condition: bool | torch.SymBool) -> bool | None:
-        """The answer, if there can be only one."""
+    def settled(self, condition: bool | torch.SymBool, *, leaves_small_sizes: bool = False) -> bool | None:
+        """The answer, if there can be only one at the sizes that can be traced."""
         if isinstance(condition, bool):
             return condition
         for answer, claim in ((True, condition), (False, torch.sym_not(condition))):
             if statically_known_true(claim):
                 return answer
-        if self.recorder.sizes.is_of_inputs(condition.node.expr) and not self.is_two_sided(condition):
-            return bool(condition.node.guard_bool("", 0))  # The search may have missed a size, so this is checked.
-        return None
+        if not self.recorder.sizes.is_of_inputs(condition.node.expr) or self.is_two_sided(condition):
+            return None
+        answer = bool(self.recorder.sizes.typically(condition.node.expr))
+        if leaves_small_sizes and self._turns_when_small(condition, answer):
+            return answer
+        return bool(condition.node.guard_bool("", 0))  # The search may have missed a size, so this is checked.
 
     def decide(self, condition: bool | torch.SymBool, site: Any = None) -> bool:
         if isinstance(condition, bool):
@@ -202,12 +205,12 @@ class Trace:
         path = self.paths[-1]
         if len(path.made) < len(path.forced):
             decision = self._repeat(path.forced[len(path.made)], condition, site)
-        elif (answer := self.settled(condition)) is not None and self._turns_when_small(condition, answer):
-            decision = self._fork(path, opaque(condition), site)
-        elif answer is not None:
-            decision = Decision(site, answer, is_open=False)
-        else:
+        elif (answer := self.settled(condition, leaves_small_sizes=True)) is None:
             decision = self._fork(path, exact(condition), site)
+        elif self._turns_when_small(condition, answer):
+            decision = self._fork(path, opaque(condition), site)
+        else:
+            decision = Decision(site, answer, is_open=False)
         path.made.append(decision)
         return decision.answer
 
