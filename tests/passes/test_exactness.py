@@ -186,6 +186,11 @@ def test_subnormal_numbers_that_the_graph_makes():
     check(model, (torch.tensor([0.0, 0.25, 0.75]), torch.tensor([-88.0, 0.0, 2.0])))
 
 
+def test_a_layer_times_zero_keeps_its_sign():
+    weight, kept = torch.randn(4, 3), torch.tensor([1.0, 0.0, 2.0, 0.0])
+    check(lambda x: torch.atan2(torch.nn.functional.linear(x, weight) * kept, -torch.ones(4)), torch.randn(9, 3))
+
+
 def test_a_long_product_that_is_subnormal():
     check(lambda p: (p.prod(-1).log(), p.cumprod(-1).log()), torch.full((1, 40), 0.1))
 

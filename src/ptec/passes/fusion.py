@@ -51,6 +51,12 @@ def _is_exact_step(node: Node, vector: Value) -> bool:
     return bool((torch.frexp(numbers).mantissa.abs() == 0.5).all())
 
 
+def _can_scale_weights(node: Node, vector: Value) -> bool:
+    """A product with 0 keeps the sign of the whole sum, which `atan2` or a division shows unless a shift follows."""
+    numbers, user = vector.weight.tensor(), node.output.only_user
+    return bool(numbers.isfinite().all() and (numbers.all() or (user and user.op is ops.ADD)))
+
+
 @RULES.on(ops.ADD, ops.MUL)
 def fold_into_layer(b: Builder, node: Node) -> Value | None:
     """A constant scale or shift after a linear layer or a convolution, such as batch normalization leaves.
@@ -68,7 +74,7 @@ def fold_into_layer(b: Builder, node: Node) -> Value | None:
         return None
     if node.op is ops.ADD:
         bias = [b.add(bias[0], vector) if bias else vector]
-    elif weight.is_constant and weight.only_user is layer and bool(vector.weight.tensor().isfinite().all()):
+    elif weight.is_constant and weight.only_user is layer and _can_scale_weights(node, vector):
         weight, bias = _scaled_weight(b, layer, vector), [b.mul(part, vector) for part in bias]
     else:
         return None  # A weight that is used elsewhere would be stored twice.
