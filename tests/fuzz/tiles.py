@@ -24,6 +24,7 @@ SMALL = Profile(
     least_window_bytes=1,
     least_winograd_depth=0,
     least_winograd_tiles=0,
+    winograd_on_inputs=True,
     most_depthwise_taps=4,
     most_zero_taps=2,
     batch_bytes=0,

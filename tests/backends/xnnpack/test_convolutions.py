@@ -14,7 +14,7 @@ from ptec.api.compiler import compile
 from ptec.target.profile import Profile
 from tests.support import check, exported
 
-EAGER = Profile(least_winograd_depth=0, least_winograd_tiles=0, most_zero_taps=2)
+EAGER = Profile(least_winograd_depth=0, least_winograd_tiles=0, winograd_on_inputs=True, most_zero_taps=2)
 
 
 class Around(nn.Module):
@@ -146,6 +146,12 @@ def test_no_pixel_is_spoiled_by_one_outside_its_window(name):
     on_xnnpack(SPOILED_BY_NEIGHBOURS[name](), x, tolerance=1e-4)
 
 
+def test_a_fill_in_an_input_spoils_no_pixel_beside_it():
+    x = torch.randn(1, 64, 24, 24)
+    x[..., 10:] = -1e9
+    check(Around(nn.Conv2d(64, 64, 3, padding=1), after=lambda y: y[..., :9]), x, backends=["xnnpack"])
+
+
 WIDENING = {
     "a square": lambda x: x * x,
     "a product": lambda x: x * x.flip(1),
@@ -180,7 +186,7 @@ def test_a_sum_that_decides_keeps_its_order():
 
 
 def test_winograd_is_used_only_where_it_pays():
-    def is_used(channels, size, dims=None, profile=Profile()):  # noqa: B008
+    def is_used(channels, size, dims=None, profile=Profile(winograd_on_inputs=True)):  # noqa: B008
         return (
             len(filters(nn.Conv2d(channels, channels, 3, 1, 1), torch.randn(1, channels, size, size), dims, profile))
             > 1

@@ -153,7 +153,7 @@ def speed_up_convolutions(function: Function, target: Target) -> None:
         x = needs.contents[node.inputs[0]]
         if needs[node.output] & (Need.TESTED | Need.EXACT) or not x.is_finite or x.spotted:
             return False
-        return forms[node] is not winograd.convolve or winograd.is_harmless(node, function, needs)
+        return forms[node] is not winograd.convolve or winograd.is_harmless(node, function, needs, target.profile)
 
     harmless = set(filter(is_harmless, forms))  # All are judged first, since `needs` knows only the graph as it is.
 

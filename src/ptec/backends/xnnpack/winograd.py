@@ -86,8 +86,9 @@ def _zeros_matter(layer: Node, function: Function, needs: Needs) -> bool:
     return False
 
 
-def is_harmless(node: Node[Conv], function: Function, needs: Needs) -> bool:
-    if not needs.contents.is_learned_layer(node) or needs.contents[node.inputs[0]].steep:
+def is_harmless(node: Node[Conv], function: Function, needs: Needs, profile: Profile) -> bool:
+    x = needs.contents[node.inputs[0]]
+    if not needs.contents.is_learned_layer(node) or x.steep or not (x.learned or profile.winograd_on_inputs):
         return False
     if not node.inputs[1].weight.tensor().isfinite().all():  # Its taps must cancel too.
         return False
