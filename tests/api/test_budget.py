@@ -151,3 +151,51 @@ def test_state_counts_and_is_kept():
     program = check(Summing(), *torch.randn(3, 500, 4), backends=["portable"], memory_budget=60_000).program
     assert len(described(program)["arenas"]) == 2
     assert needed(program) <= 60_000
+
+
+def refusal(source, **options):
+    with pytest.raises(ptec.PtecError) as caught:
+        ptec.compile(source, memory_budget=1, **options)
+    return str(caught.value)
+
+
+def least_of(source, **options):
+    return int(re.search(r"least that fits is ([\d,]+)", refusal(source, **options))[1].replace(",", ""))
+
+
+@pytest.mark.filterwarnings("ignore::ptec.errors.PtecWarning")
+@pytest.mark.parametrize(("layer", "factor", "rest"), [(nn.Conv2d, 2, (16,)), (nn.Conv2d, 3, (8,)), (nn.Conv1d, 2, ())])
+def test_upsampling_goes_by_strips(layer, factor, rest):
+    model = nn.Sequential(layer(1, 16, 3, padding=1), nn.Upsample(scale_factor=factor), layer(16, 1, 3, padding=1))
+    calls, dims = [torch.randn(1, 1, n, *rest) for n in (50, 256, 3, 131)], ({2: Dim("rows", min=3, max=256)},)
+    source = exported(model, calls[:1], dims)
+    budget = needed(compiled(source, backend="portable")) // 4
+    assert least_of(source, backend="portable") < budget
+    check(model, *calls, dims=dims, memory_budget=budget)
+
+
+def test_strips_that_shorten_a_loop_of_the_model_are_warned_of():
+    net = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 1)).requires_grad_(False)
+
+    def settle(x):
+        while x.abs().max() > 1:
+            x = x / 2 + net(x) / 100
+        return x
+
+    source = exported(settle, [torch.randn(256, 1)])
+    with pytest.warns(PtecWarning, match=r"inside the loop .* about [\d,]+ turns"):
+        compiled(source, backend="portable", memory_budget=least_of(source, backend="portable"))
+
+
+def test_strips_are_not_advised_where_no_budget_brings_them():
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 4, 3))
+    source = exported(model, [torch.randn(1, 3, 32, 32)])
+    assert "workspace it is" not in refusal(source)
+    with pytest.warns(PtecWarning, match=r"workspace takes about [\d,]+ more.$"):
+        compiled(source, memory_budget=least_of(source))
+
+
+def test_the_least_is_that_of_the_method_that_is_named():
+    model, calls, _ = images()
+    methods = {name: exported(model, calls) for name in ("first", "second")}
+    assert "Another method may need more" in refusal(methods, backend="portable")

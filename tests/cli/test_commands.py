@@ -154,6 +154,7 @@ def test_compile_options_reach_the_file(ptec):
 
 
 def test_sizes_in_bytes():
+    assert options.parse_bytes("25,372") == 25372
     assert [options.parse_bytes(text) for text in ("12", "256KiB", "1.5 MB", "1gib")] == [12, 2**18, 1_500_000, 2**30]
 
 

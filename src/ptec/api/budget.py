@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ptec.analysis.xnnpack_memory import Heaps
 from ptec.backends.tiling.fitting import Plan, Tiler, tile
@@ -16,7 +16,8 @@ from ptec.errors import MemoryBudgetError, PtecWarning, UnsupportedError
 from ptec.ir import Function
 from ptec.ir.copying import copied
 from ptec.notes import Tiling
-from ptec.passes import SCHEDULE, Pass, runner
+from ptec.passes import SCHEDULE, Pass, runner, sweeping
+from ptec.passes.layout import UNJOINING
 from ptec.passes.runner import Listener
 from ptec.pte.model import Method
 from ptec.target import Target
@@ -53,14 +54,6 @@ def _warn_of_workspace(method: str, size: _Size, budget: int, advice: str) -> No
         PtecWarning,
         stacklevel=2,
     )
-
-
-def warn_if_workspace_exceeds(method: Method, budget: int) -> None:
-    """For a method whose arenas fit as they are, so that the budget must not change it."""
-    size = _Size(sum(method.arenas), Heaps().of(method).workspace)
-    if size.total > budget:
-        advice = f" Only a budget below {size.arenas:,} makes layers go by strips."
-        _warn_of_workspace(method.name, size, budget, advice)
 
 
 class Fitter:
@@ -103,7 +96,7 @@ class Fitter:
 
     @cached_property
     def _tiler(self) -> Tiler:
-        runner.resume([SCHEDULE], self._function, self._target)
+        runner.resume([sweeping("keep axes apart", UNJOINING), SCHEDULE], self._function, self._target)
         return Tiler(self._function, self._on_kernels)
 
     def _choice(self, rung: int) -> _Choice:
@@ -111,7 +104,7 @@ class Fitter:
         limit, profile = self._tiler.least_bytes * _RUNG**rung, self._target.profile
         scale = 1 << int(limit).bit_length()  # Coarse, so that neighbouring rungs often make the same choice.
         tight = {"cached_score_bytes": scale // 32, "cut_bytes": scale // 256}
-        smaller = {name: min(value, getattr(profile, name)) for name, value in tight.items()}
+        smaller: dict[str, Any] = {name: min(value, getattr(profile, name)) for name, value in tight.items()}
         return _Choice(self._tiler.plan(limit), replace(profile, **smaller))
 
     def _cheapest(self) -> _Choice | None:
@@ -131,11 +124,31 @@ class Fitter:
     def _least(self) -> _Size:
         return min((self._size(self._choice(rung)) for rung in _TIGHTEST), key=lambda size: size.total)
 
-    def after(self, miss: OverBudgetError, listeners: Sequence[Listener]) -> Lowered:
+    def _least_arenas(self) -> float:
+        return min(self._size(self._choice(rung)).arenas for rung in _TIGHTEST)
+
+    def warn_if_workspace_exceeds(self, method: Method) -> None:
+        """For a method whose arenas fit as they are, so that the budget must not change it."""
+        size, self._state_bytes = _Size(sum(method.arenas), Heaps().of(method).workspace), sum(method.arenas[1:])
+        if size.total > self.budget:
+            advice = f" Only a budget below {size.arenas:,} makes layers go by strips."
+            _warn_of_workspace(method.name, size, self.budget, advice * (self._least_arenas() < size.arenas))
+
+    def _tiled(self, choice: _Choice, listeners: Sequence[Listener]) -> Lowered:
+        for loop, turns in self._tiler.shortened_loops(choice.plan).items():
+            warnings.warn(
+                f"The budget makes layers go by strips inside the loop {loop.origin}. The runtime limits a call's "
+                f"instructions, so one fails after about {turns:,} turns of that loop. A larger budget allows more.",
+                PtecWarning,
+                stacklevel=2,
+            )
+        return self._lowered(choice, listeners)
+
+    def after(self, miss: OverBudgetError, listeners: Sequence[Listener], *, has_others: bool) -> Lowered:
         """For a method whose arenas do not fit. Whole delegates may get by, since they keep tensors to themselves."""
         self._state_bytes = miss.state_bytes
         if choice := self._cheapest():
-            return self._lowered(choice, listeners)
+            return self._tiled(choice, listeners)
         whole = replace(self._target.profile, cut_bytes=_NEVER, delegate_weight_bytes=_NEVER, batch_bytes=_NEVER)
         choices = [*map(self._choice, _TIGHTEST), *([] if self._on_kernels else [_Choice((), whole)])]
         if fitting := [choice for choice in choices if self._size(choice).arenas <= self.budget]:
@@ -143,11 +156,13 @@ class Fitter:
             total = self._least().total
             advice = f" With strips the two take at least {total:,} bytes." * (total < math.inf)
             _warn_of_workspace(self._function.name, self._size(choice), self.budget, advice)
-            return self._lowered(choice, listeners)
+            return self._tiled(choice, listeners)
         least = min([_Size(miss.needed), *map(self._size, choices)], key=lambda size: size.arenas)
         cost = f", with {least.extra_work:.0%} more arithmetic" * (least.extra_work >= _NOTABLE_WORK)
-        both = f" With XNNPACK's workspace it is {self._least().total:,}." * (
-            not self._on_kernels and not self._obstacle
+        total = self._least().total if least.arenas < miss.needed else 0  # Any budget that fits leaves it whole.
+        both = f" With XNNPACK's workspace it is {total:,}." * bool(
+            total and not self._on_kernels and not self._obstacle
         )
-        advice = f"The least that fits is {least.arenas:,} bytes{cost}.{both}{self._obstacle}"
+        others = " Another method may need more." * has_others
+        advice = f"The least that fits is {least.arenas:,} bytes{cost}.{both}{others}{self._obstacle}"
         raise MemoryBudgetError(f"{miss}\n{advice}") from None

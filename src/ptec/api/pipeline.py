@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from ptec.api.budget import Fitter, Lowered, warn_if_workspace_exceeds
+from ptec.api.budget import Fitter, Lowered
 from ptec.api.interfaces import warn_about_interfaces
 from ptec.backends.backend import Backend
 from ptec.backends.portable import LOWER
@@ -60,10 +60,11 @@ def _emit_within_budgets(
             executable, notes = emit([(lowered[x.name][0], own.target, own.emit) for x, own in functions.items()])
             break
         except OverBudgetError as miss:
-            lowered[miss.method] = fitters.pop(miss.method).after(miss, listeners)
+            fitter = fitters.pop(miss.method)
+            lowered[miss.method] = fitter.after(miss, listeners, has_others=bool(fitters))
     for method in executable.methods:
         if method.name in fitters:
-            warn_if_workspace_exceeds(method, fitters[method.name].budget)
+            fitters[method.name].warn_if_workspace_exceeds(method)
     for name, (_, tilings) in lowered.items():
         notes[name].tilings = tilings
     return executable, notes

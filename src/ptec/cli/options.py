@@ -55,6 +55,8 @@ def parse_bounds(texts: Iterable[str] | None) -> dict[str, dict[int, Any]]:
 def parse_bytes(text: str | None) -> int | None:
     if text is None:
         return None
+    if re.fullmatch(r"\d{1,3}(,\d{3}){1,4}", text):  # As messages print it. Before a unit, a comma is ambiguous.
+        return int(text.replace(",", ""))
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([a-z]*)", text.strip().lower())
     if not match or match[2] not in _UNITS:
         raise PtecError(f"Cannot read {text} as a number of bytes. Write it as 262144, 256KiB or 1.5MB.")

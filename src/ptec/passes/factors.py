@@ -64,6 +64,11 @@ class Factors:
         shape = tuple(product(self._source[position].size for position in run) for run in in_source)
         return shape, tuple(map(in_source.index, runs))
 
+    def finest_plan(self) -> tuple[Shape, tuple[int, ...]]:
+        """As `plan`, but it joins no axes."""
+        order = tuple(self._source.index(factor) for axis in self._axes for factor in axis)
+        return tuple(factor.size for factor in self._source), order
+
     def as_permutation(self) -> tuple[Shape, tuple[int, ...]] | None:
         """A shape for the source that gives the result by permuting alone, if no axis of the result is scattered."""
         places = [[self._source.index(factor) for factor in axis] for axis in self._axes]

@@ -9,8 +9,10 @@ from ptec.passes.rewrite import Rules
 from ptec.shapes import lower, same_shape
 
 CHAINS = Rules()
+UNJOINING = Rules()
 _SINKING = Rules()
 _LONGEST_CHAIN = 8
+_MOST_AXES = 8
 _REARRANGEMENTS: tuple[Op[Shaped | Permute], ...] = (ops.RESHAPE, ops.PERMUTE)
 
 
@@ -54,6 +56,24 @@ def merge_permutes_across_reshapes(b: Builder, node: Node) -> Value | None:
     source, factors = found
     shape, order = factors.as_permutation() or factors.plan()
     return b.respell(b.permute(b.respell(source, shape), order), node.output.shape)
+
+
+@UNJOINING.on(ops.RESHAPE)
+def keep_axes_apart(b: Builder, node: Node) -> Value | None:
+    """Strips cannot follow an axis through a permute that has joined it with others, as one that upsamples does."""
+    permute = node.inputs[0].made_by(ops.PERMUTE)
+    if not permute or not (joining := permute.inputs[0].made_by(ops.RESHAPE)):
+        return None
+    factors = Factors(joining.inputs[0].shape)
+    if not factors.reshape(joining.output.shape):
+        return None
+    factors.permute(permute.attrs.order)
+    if not factors.reshape(node.output.shape):
+        return None
+    shape, order = factors.finest_plan()
+    if not permute.output.rank < len(shape) <= _MOST_AXES:
+        return None
+    return b.respell(b.permute(b.respell(joining.inputs[0], shape), order), node.output.shape)
 
 
 @_SINKING.on(ops.RESHAPE)

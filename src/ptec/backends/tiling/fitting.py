@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ptec import ops
 from ptec.backends.tiling import costs
 from ptec.backends.tiling.chains import Chain
-from ptec.ir import Function, Node, Value
+from ptec.ir import Block, Function, Node, Value
 from ptec.notes import Tiling
 from ptec.ops import Builder
 from ptec.passes import remove_dead
@@ -15,7 +16,9 @@ from ptec.shapes import upper
 from ptec.target import Target
 
 _LONGEST_CHAIN = 96
-_MOST_TURNS = 256  # The runtime stops a call after ten million instructions.
+_MOST_INSTRUCTIONS = 10_000_000  # The runtime then stops a call.
+_NODE_INSTRUCTIONS = 6  # With those that compute a strip's sizes.
+_MOST_TURNS = 256
 _CALL_WORK = 4096  # What starting one operator costs, in multiplications.
 
 # Whether a node may go by strips along this axis of its result.
@@ -129,17 +132,39 @@ def _lifetimes(function: Function) -> list[Lifetimes]:
     return [lifetimes for _, lifetimes in all_lifetimes(function.body, size=costs.held_bytes)]
 
 
+def _loops_around(block: Block, function: Function) -> list[Node]:
+    loops = (node for node in function.body.walk() if node.regions and node.op is not ops.IF)
+    return [loop for loop in loops if any(block is region for x in (loop, *loop.nested()) for region in x.regions)]
+
+
+def _most_turns(loop: Node) -> float:
+    counted = loop.matching(ops.LOOP)
+    return float(upper(counted.attrs.turns)) if counted else math.inf
+
+
 class Tiler:
     """For a function that is scheduled. Its bytes are estimates: only the emitter knows the true ones."""
 
     def __init__(self, function: Function, on_kernels: bool, permits: Permission = lambda *_: True) -> None:
         self._blocks = [_Block(lifetimes, on_kernels, permits) for lifetimes in _lifetimes(function)]
+        self._owners = [_loops_around(block, function) for block, _ in all_lifetimes(function.body)]
         self.most_bytes = max(max(block.peaks, default=0) for block in self._blocks)
         self.least_bytes = math.ceil(max(block.least_bytes() for block in self._blocks)) + 1
 
     def plan(self, limit: float) -> Plan:
         """For a limit of at least `least_bytes`."""
         return tuple(Loop(at, *loop) for at, block in enumerate(self._blocks) for loop in block.cheapest(limit))
+
+    def shortened_loops(self, plan: Plan) -> dict[Node, int]:
+        """The model's own loops that may no longer run to their end, with about how many turns are left to them."""
+        found = {}
+        for block, option, turns in plan:
+            owners = self._owners[block]
+            wanted = math.prod(map(_most_turns, owners))
+            allowed = _MOST_INSTRUCTIONS // (turns * (option.end - option.start) * _NODE_INSTRUCTIONS)
+            if owners and wanted > allowed:
+                found[owners[-1]] = allowed
+        return found
 
 
 def tile(function: Function, target: Target, plan: Plan, on_kernels: bool = True) -> list[Tiling]:
