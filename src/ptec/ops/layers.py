@@ -138,7 +138,9 @@ def _in_either_layout(function: Any) -> Any:
     def evaluate(x: torch.Tensor, *rest: torch.Tensor, channels_last: bool, **attrs: Any) -> torch.Tensor:
         if not channels_last:
             return function(x, *rest, **attrs)  # type: ignore[no-any-return]
-        result: torch.Tensor = function(x.permute(to_channels_first(x.ndim)), *rest, **attrs)
+        # PyTorch gets some convolutions of one channel wrong if their strides are channels-last.
+        x = x.permute(to_channels_first(x.ndim)).clone(memory_format=torch.contiguous_format)
+        result: torch.Tensor = function(x, *rest, **attrs)
         return result.permute(to_channels_last(x.ndim))
 
     return evaluate
