@@ -1,7 +1,6 @@
 """The faster forms of convolutions: each at its edges, and left alone just outside what it assumes."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -196,7 +195,7 @@ def test_winograd_is_used_only_where_it_pays():
     assert not is_used(32, 28)
     assert not is_used(64, 14)
     assert not is_used(64, 28, ({3: Dim("width", min=2, max=28)},))
-    assert is_used(64, 14, profile=replace(Profile(), least_winograd_tiles=32))
+    assert is_used(64, 14, profile=Profile(winograd_on_inputs=True, least_winograd_tiles=32))
 
 
 @pytest.mark.parametrize(

@@ -267,6 +267,14 @@ def a_write_before_an_error(x):
     return y
 
 
+def a_size_that_a_slice_seems_to_rule_out(x):
+    y = torch.cat([x[:1], x[1:][x[1:, 0] > 0]]).sum(0)
+    for row in x:
+        if x.shape[0] != 2:
+            y = y + row
+    return y
+
+
 def a_single_row(x):
     if x.shape[0] == 1:
         return x * 100
@@ -277,6 +285,7 @@ def a_single_row(x):
     "model",
     [
         elifs_and_early_returns,
+        a_size_that_a_slice_seems_to_rule_out,
         a_choice_that_only_a_single_row_makes,
         a_write_before_an_error,
         either_of_two_that_may_be_one,

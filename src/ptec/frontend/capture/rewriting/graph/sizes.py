@@ -24,6 +24,7 @@ Point = dict[sympy.Symbol, sympy.Integer]
 _NEARBY = 66
 _MOST_MIXTURES = 400
 _LEAST_TRACED = 2
+_LEAST_ORDINARY = 4  # After `x[2:]`, PyTorch also presumes that `n - 2` is not 1.
 _MOST_SMALL = 4
 
 
@@ -123,11 +124,11 @@ class Sizes:
         return next((now | change for change in changes if _holds(conditions, now | change)), None)
 
     def small_examples(self, symbols: set[sympy.Symbol]) -> Iterator[Point]:
-        """The example, with some of those sizes under 2 as far as their Dims allow."""
+        """The example, with some of those sizes small, as far as their Dims allow."""
         example: Point = self.env.backed_var_to_val
         small = sorted(symbols & self.floors.keys(), key=str)[:_MOST_SMALL]
         for values in product(
-            *([example[s], *map(sympy.Integer, range(self.floors[s], _LEAST_TRACED))] for s in small)
+            *([example[s], *map(sympy.Integer, range(self.floors[s], _LEAST_ORDINARY))] for s in small)
         ):
             yield example | dict(zip(small, values, strict=True))
 
