@@ -29,6 +29,8 @@ _NOISE = _ROUNDING * _RANDOM.uniform(0.3, 1, 2 * _LARGEST) * _RANDOM.choice((-1,
 # The sign of a zero is anyone's choice after the first of these, and after the second if an operand has a -0.0.
 _FORMULAS = ("matmul", "linear", "conv", "attention", "norm", "gelu", "silu", "hard", "elu", "interpolate", "einsum")
 _SELECTIONS = ("relu", "clamp", "max", "min", "sum", "mean", "pool", "sort", "topk", "remainder", "sign")
+_SUMS = {"matmul", "__matmul__", "linear", "conv1d", "conv2d", "sum", "mean"}
+_RESIDUE = 1e-13  # Of a sum of magnitudes. Float64's own rounding leaves less.
 # These round nothing, so equal elements stay equal.
 _COPIES = {"masked_fill", "where", "clone", "contiguous", "reshape", "flatten", "cat", "stack", "pad", "flip", "repeat",
            "getitem", "gather", "index_select", "copy", "amax", "amin", "maximum", "minimum", "max_pool2d", "relu",
@@ -41,6 +43,10 @@ class Unsound(Exception):
 
 def _has_negative_zero(x):
     return isinstance(x, torch.Tensor) and bool((np.signbit(x.numpy()) & (x.numpy() == 0)).any())
+
+
+def _magnitude(x):
+    return x.abs() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
 
 def _broadcasts_nothing(query, *others):
@@ -73,6 +79,11 @@ class _Perturbed(TorchFunctionMode):
         np.copyto(x, narrow, where=np.isinf(narrow) | (np.abs(narrow) < _SMALLEST_NORMAL))
         return tensor
 
+    def _err_where_cancelled(self, sums, magnitudes):
+        """Equal terms get no noise, so what is left of them could have one sign in both runs."""
+        is_residue = (sums != 0) & (np.abs(sums) < _RESIDUE * magnitudes) & np.isfinite(magnitudes)
+        np.copyto(sums, self.direction * _ROUNDING * magnitudes, where=is_residue)
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = function.__name__
         if name.startswith("quantize"):
@@ -97,6 +108,8 @@ class _Perturbed(TorchFunctionMode):
         if not is_written and result.dtype is torch.float64 and _shares_memory(result, args):
             return result
         result = result.double()
+        if name in _SUMS:
+            self._err_where_cancelled(result.numpy(), function(*map(_magnitude, args), **kwargs or {}).numpy())
         if any_zero:
             np.copyto(result.numpy(), 0.0 * self.direction, where=result.numpy() == 0)
         return result if name.strip("_") in _COPIES else self.perturb(result)

@@ -46,6 +46,12 @@ def test_the_oracle_drops_what_is_luck(expression):
         Runs(graph_of(expression))
 
 
+def test_the_oracle_drops_what_is_left_of_terms_that_cancel():
+    terms = "x0[1].masked_fill(x0[1] > 0, 1e30)"
+    with pytest.raises(Unsound):
+        Runs(graph_of(f"({terms} @ x0.new_tensor([1.5, 1.5, -2.5, -0.5])).sign()"))
+
+
 def test_a_wrong_rule_is_named_and_its_graph_is_shrunk():
     rules = passes.Rules()
 
