@@ -158,6 +158,12 @@ def test_rows_written_in_a_loop_last_through_it():
     assert overwrites([*values[:4], planned(16)], loop, [1]) == [0]
 
 
+def test_a_view_that_an_inner_loop_carries_is_filled_anew_by_the_outer_one():
+    values = [planned(0), planned(16), planned(16), planned(32), MASK, None]
+    inner = [relu(2, 3), call("clone.out", 3, 5, 2), JumpFalse(4, 1)]
+    assert overwrites(values, [relu(0, 1), *inner, JumpFalse(4, 0)], [3]) == []
+
+
 def reads_overwritten(method):
     """Follow every path, keeping which tensors have been written and which of those are spoilt."""
     start = {index: value.allocation.offset for index, value in enumerate(method.values[:-1])}

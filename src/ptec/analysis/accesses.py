@@ -24,6 +24,7 @@ from ptec.pte.model import (
 
 VIEW = "executorch_prim::et_view.default"
 RESIZES = frozenset({"aten::empty.out", "dim_order_ops::_empty_dim_order.out"})
+_CLONE = "aten::clone.out"
 _COPY = "aten::copy_"
 _COPY_ROW = "executorch_prim::et_copy_index.tensor"
 _USES_ONLY_FIRST_SHAPE = frozenset({"aten::sym_size.int", "aten::sym_numel", "aten::full_like.out", "aten::copy.out"})
@@ -209,6 +210,8 @@ class _Tracer:
         if call.operator == _COPY:
             self._note_state(call.args[0])
             step = self._access(call.args[1:2], call.args[:1])
+        elif call.operator == _CLONE and any(map(self._is_read_unfilled, self._regions(outputs))):
+            step = self._access([*inputs, *outputs], ())  # A loop carries this view, and writes through it.
         else:
             step = self._access(data_inputs(call, inputs), outputs)
         if not outputs:  # An in-place kernel returns its first argument.
@@ -219,9 +222,12 @@ class _Tracer:
                 self._bound[call.args[-1]] = self._regions(call.args[:1])
         return step
 
+    def _is_read_unfilled(self, region: Region) -> bool:
+        return region in self._read and region not in self._filled
+
     def _note_state(self, index: int) -> None:
         """A tensor that is read before it is first written, by a copy, keeps its contents from call to call."""
-        state = [region for region in self._regions([index]) if region in self._read and region not in self._filled]
+        state = list(filter(self._is_read_unfilled, self._regions([index])))
         self._steps[0].begins += state
         self._state += state
 
