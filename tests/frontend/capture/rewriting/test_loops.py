@@ -344,3 +344,17 @@ def test_a_bound_that_a_later_turn_passes_fails_the_call():
     assert program.run(torch.full((2, 3), 4.0))[0].shape == (4, 3)
     with pytest.raises(ptec.PtecError, match=r"len\(found\) < 4"):
         program.run(torch.full((2, 3), 5.0))
+
+
+def test_a_counter_may_pass_a_size_only_where_that_is_smaller_than_the_example():
+    def model(x):
+        kept, turn = x, 0
+        while turn < 3 and len(kept) % 2 == 0:
+            turn += 1
+            if turn > x.shape[0]:
+                kept = kept[-1:]
+            elif x.shape[0] <= 4:
+                continue
+        return kept * turn
+
+    agrees(model, *rows(3, 2, 1, 4, 12))

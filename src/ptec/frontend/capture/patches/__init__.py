@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from ptec.frontend.capture.patches.constraints import proving_constraints
+from ptec.frontend.capture.patches.constraints import proving_constraints, settled_conditions
 from ptec.frontend.capture.patches.covariance import traced_covariance
 from ptec.frontend.capture.patches.guard_lines import noting_guard_lines
 from ptec.frontend.capture.patches.least_squares import least_squares_shapes
@@ -24,6 +24,7 @@ _FOR_EVERY_MODEL = (
     numpy_as_torch,
     least_squares_shapes,
     proving_constraints,
+    settled_conditions,
     noting_guard_lines,
     free_strides,
     whole_stacks,

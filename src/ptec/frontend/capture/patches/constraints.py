@@ -14,6 +14,7 @@ from unittest import mock
 import sympy
 import torch
 from torch.export import _trace
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 
 from ptec import shapes
@@ -140,3 +141,13 @@ def proving_constraints() -> AbstractContextManager[Any]:
                 raise
 
     return mock.patch.object(_trace, "produce_guards_and_solve_constraints", solve)
+
+
+def settled_conditions() -> AbstractContextManager[Any]:
+    """PyTorch fails on a condition such as `a or not a`, once its own normal form has made that True or False."""
+    original = symbolic_shapes._canonicalize_bool_expr_impl
+
+    def canonical(condition: Any) -> Any:
+        return condition if condition in (sympy.true, sympy.false) else original(condition)
+
+    return mock.patch.object(symbolic_shapes, "_canonicalize_bool_expr_impl", canonical)

@@ -130,10 +130,12 @@ class Recorder:
         if wanted is not None:
             self.sizes.use_example(wanted)
             for part in conjuncts(condition):
-                self._grant(part, checks, meta)
+                self._grant(part)
         scope.take_records()
 
-    def _grant(self, fact: sympy.Basic, checks: Block, meta: dict[str, Any]) -> None:
+    def _grant(self, fact: sympy.Basic) -> None:
+        if self.env._maybe_evaluate_static(fact.xreplace(self.env.backed_var_to_val)) is sympy.false:
+            return  # PyTorch would narrow a size to a range that its example is not in.
         plain = self.env._maybe_evaluate_static(fact, unbacked_only=True)
         if plain is None or not self.sizes.is_of_inputs(plain) or self.sizes.typically(plain) is sympy.true:
             self.env.guard_or_defer_runtime_assert(fact, "assumed")
