@@ -120,7 +120,8 @@ def test_a_cache_that_cannot_hold_the_values_is_warned_of(tmp_path):
     model.model.layers[0].self_attn.v_proj.weight *= 1e6
     model.save_pretrained(tmp_path)
     with pytest.warns(PtecWarning, match="float16 changes the logits.*wider --cache"):
-        hf.load(str(tmp_path), max_length=16, cache="float16")
+        source = hf.load(str(tmp_path), max_length=16, cache="float16")
+    assert "try a wider --cache" in str(ptec.check(ptec.compile(source), source))
 
 
 def test_an_unknown_kind_of_cache_is_refused(tmp_path):

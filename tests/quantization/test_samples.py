@@ -9,7 +9,9 @@ from torch import nn
 from torch.export import Dim
 
 import ptec
-from tests.quantization.support import frozen
+from ptec.errors import PtecWarning
+from tests.quantization.support import distance, frozen
+from tests.support import Loaded
 
 
 class Pair(nn.Module):
@@ -36,7 +38,7 @@ def auto(program, calibration, **options):
 def test_every_form_of_the_same_samples_gives_the_same_bytes(pair, tmp_path):
     program, samples = pair
     for number, (x, index) in enumerate(samples):
-        np.savez(tmp_path / f"{number}.npz", index=index.int().numpy(), x=x.double().numpy())
+        np.savez(tmp_path / f"{number}.npz", index=index.int().numpy(), x=x.numpy().astype(">f8"))
     (tmp_path / ".DS_Store").write_text("not a sample")
 
     def refilled():
@@ -65,7 +67,28 @@ def test_held_out_samples_take_no_part_and_an_endless_source_ends(pair):
     first = auto(program, samples).to_bytes()
     changed = ([(x * (2 if at == which else 1), i) for at, (x, i) in enumerate(samples)] for which in range(5))
     assert sum(auto(program, some).to_bytes() == first for some in changed) == 1
-    assert "on 32 held-out samples" in str(auto(program, itertools.cycle(samples), quantize="int8"))
+    with pytest.warns(PtecWarning, match="Only the first 160"):
+        assert "on 32 held-out samples" in str(auto(program, itertools.cycle(samples), quantize="int8"))
+
+
+@pytest.mark.parametrize("rows_in_each", [2, 500, 2000])
+def test_sorted_data_is_read_from_all_over(rows_in_each):
+    model = frozen(nn.Linear, 64, 64)
+    rows = torch.randn(2000, 64) * torch.linspace(0.1, 3, 2000)[:, None] ** 2
+    program = ptec.compile(model, (rows[:2],), quantize="static", calibration=rows.split(rows_in_each))
+    assert distance(Loaded(program)(rows[-2:])[0], model(rows[-2:])) < 0.05
+
+
+def test_samples_that_are_all_the_same_are_warned_of(pair):
+    with pytest.warns(PtecWarning, match="All samples are the same"):
+        auto(pair[0], pair[1][:1] * 5)
+
+
+def test_sparse_samples_and_autocast_change_nothing(pair):
+    program, samples = pair
+    with torch.autocast("cpu"):
+        sparse = auto(program, [(x.to_sparse(), index) for x, index in samples])
+    assert sparse.to_bytes() == auto(program, samples).to_bytes()
 
 
 X, INDEX = torch.ones(2, 64), torch.tensor([0, 1])
@@ -83,6 +106,7 @@ X, INDEX = torch.ones(2, 64), torch.tensor([0, 1])
         ([(X[:, :9], INDEX)] * 2, {}, "with rows from 0 to 4"),
         ([(X, INDEX.float())] * 2, {}, "index is float32"),
         ([(X * torch.nan, INDEX)] * 2, {}, "holds a NaN"),
+        ([(X.double() * 1e300, INDEX)] * 2, {}, "too large for float32"),
         ([(X, INDEX + 60)] * 2, {}, "fails on a sample in table"),
         ([{"y": X, "z": INDEX}] * 2, {}, "keys are not the inputs"),
         (["some text"] * 2, {}, "takes tensors"),
@@ -102,3 +126,11 @@ def test_a_damaged_file_is_named(pair, tmp_path):
     (tmp_path / "cut.npz").write_bytes(b"PK\x03\x04 and no more")
     with pytest.raises(ptec.PtecError, match=r"cut\.npz as arrays"):
         auto(pair[0], tmp_path)
+
+
+def test_a_damaged_compressed_file_is_named(pair, tmp_path):
+    np.savez_compressed(path := tmp_path / "packed.npz", np.arange(9999.0))
+    whole = path.read_bytes()
+    path.write_bytes(whole[:59] + b"\xff" * 40 + whole[99:])
+    with pytest.raises(ptec.PtecError, match=r"packed\.npz as arrays"):
+        auto(pair[0], path)

@@ -159,3 +159,20 @@ def test_a_grid_leaves_out_a_rare_outlier_and_holds_zero():
     assert 1.95 < grid.number(127) < 2.9
     histogram.add(torch.tensor([-torch.inf]))
     assert histogram.grid() is None
+
+
+class MaskedPool(nn.Module):
+    def __init__(self, fill):
+        super().__init__()
+        self.first, self.second, self.fill = nn.Conv2d(3, 96, 3), nn.Conv2d(96, 16, 3), fill
+
+    def forward(self, x):
+        features = self.first(x)
+        return self.second(functional.max_pool2d(features + torch.where(x[:, :1, 2:, 2:] > 1, self.fill, 0.0), 3))
+
+
+@pytest.mark.parametrize("fill", [-1e9, -1000.0])
+def test_a_tensor_that_holds_a_fill_stays_float(fill):
+    model, x = frozen(MaskedPool, fill), images(2, 1)
+    method = Loaded(compiled(exported(model, SAMPLES[:1], DIMS), quantize="static", calibration=SAMPLES))
+    assert distance(method(x)[0], model(x)) < 0.03

@@ -38,7 +38,8 @@ def reproducibly() -> Iterator[None]:
     """PyTorch's rounding depends on how it splits the work among threads, and some models draw random numbers."""
     with on_threads(1), torch.random.fork_rng([]), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        yield
+        with torch.autocast("cpu", enabled=False):
+            yield
 
 
 @contextmanager

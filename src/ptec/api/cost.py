@@ -11,25 +11,30 @@ from ptec.api.model import Sample
 from ptec.api.samples import calls_of
 from ptec.ir import Function
 from ptec.pte.text import count_text
+from ptec.quantization import fills
 from ptec.quantization.links import with_links
 from ptec.quantization.tape import Methods, Tape
 from ptec.runtime.session import Session
 
-_LEAST_FILL = 1e4  # A number this large that quantizing leaves as it is fills a mask, and would hide every error.
 _RUINOUS = 1 / 3
 
 
 @dataclass
 class _Squares:
-    """Sums over one float output."""
+    """Over one float output: for each octave, the count of its numbers, their squared error and their squared norm."""
 
-    error: float = 0.0
-    norm: float = 0.0
+    sums: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.float64))
 
     def add(self, got: Tensor, want: Tensor) -> None:
-        counts = want.isfinite() & ((got != want) | (want.abs() < _LEAST_FILL))
-        self.error += float((got.double() - want).where(counts, 0).square().nan_to_num(math.inf, math.inf).sum())
-        self.norm += float(want.double().where(counts, 0).square().sum())
+        got, want = (x[want.isfinite()].double() for x in (got, want))
+        amounts = torch.ones_like(want), (got - want).square().nan_to_num(math.inf, math.inf), want.square()
+        self.sums = self.sums + torch.stack([fills.by_octave(want, x) for x in amounts])
+
+    @property
+    def error(self) -> float | None:
+        """A mask's fill is measured apart, or it would hide every other error."""
+        parts = (x.sum(1).tolist() for x in self.sums.tensor_split([fills.first_octave(self.sums[0]) or 0], 1))
+        return max((math.sqrt(error / norm) for _, error, norm in parts if norm), default=None)
 
 
 @dataclass
@@ -63,7 +68,7 @@ class Cost:
     @property
     def _errors(self) -> list[float]:
         """Each output has its own, or a loud one would hide the others."""
-        return [math.sqrt(sums.error / sums.norm) for sums in self.floats.values() if sums.norm]
+        return [error for sums in self.floats.values() if (error := sums.error) is not None]
 
     @property
     def is_ruinous(self) -> bool:

@@ -1,10 +1,12 @@
 """From what the user gives as `calibration` to calls of the model's methods."""
 
+import math
 import os
 import random
 import tempfile
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -61,8 +63,8 @@ def _files_in(path: Path) -> list[Path]:
 def _arrays(path: Path) -> Any:
     try:
         with np.load(path, allow_pickle=False) as archive:
-            arrays = dict(archive.items())
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            arrays = {key: x.astype(x.dtype.newbyteorder("="), copy=False) for key, x in archive.items()}
+    except (OSError, ValueError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise BadFileError(f"Cannot read {path} as arrays of numbers. Write it with numpy.savez.") from error
     return tuple(arrays.values()) if all(key.startswith("arr_") for key in arrays) else arrays
 
@@ -110,7 +112,9 @@ class _Reader:
             assert isinstance(entry.value, Value)
             dtype = ops.to_torch(entry.value.dtype)
             try:
-                tensor = leaf.detach().cpu() if isinstance(leaf, Tensor) else torch.from_numpy(np.array(leaf))
+                tensor = (
+                    leaf.detach().cpu().to_dense() if isinstance(leaf, Tensor) else torch.from_numpy(np.array(leaf))
+                )
             except (TypeError, ValueError) as error:
                 raise PtecError(f"A sample's {entry.name} does not hold numbers that PyTorch can read.") from error
             if tensor.is_floating_point() != dtype.is_floating_point:
@@ -120,6 +124,8 @@ class _Reader:
             if tensor.isnan().any():
                 raise PtecError(f"A sample's {entry.name} holds a NaN. Calibrate on real inputs.")
             tensors.append(tensor.to(dtype, copy=True))  # A loader may fill the same tensor again.
+            if tensors[-1].isinf().sum() > tensor.isinf().sum():
+                raise PtecError(f"A sample's {entry.name} holds a number too large for {entry.value.dtype.name}.")
         return tensors
 
     def _trials(self, function: Function, given: Any, is_alone: bool = False) -> list[Trial]:
@@ -146,10 +152,10 @@ class _Reader:
     def _of_calls(self, calls: Iterable[tuple[str, Any]], is_alone: bool = False) -> Iterator[Sample]:
         trials = [trial for name, given in calls for trial in self._trials(self._functions[name], given, is_alone)]
         if not self._is_one_sample(trials):
-            yield from ([trial] for trial in trials)
+            yield from _shuffled([trial] for trial in trials)
             return
         length = max(1, len(trials) // _PIECES_OF_A_LONE_BATCH) if is_alone else len(trials)
-        yield from (trials[start : start + length] for start in range(0, len(trials), length))
+        yield from _shuffled(trials[start : start + length] for start in range(0, len(trials), length))
 
     def _of_inputs(self, given: Any, is_alone: bool) -> Iterator[Sample]:
         if isinstance(given, Mapping) and given and given.keys() <= self._functions.keys():
@@ -165,7 +171,7 @@ class _Reader:
         elif not self._model._calls_for:
             raise BadFileError(
                 f"Cannot calibrate on {path}: only an hf: source says how a text, an image or a clip becomes its "
-                "inputs. Save the inputs with numpy.savez, one .npz file for each sample."
+                "inputs. Save the inputs with numpy.savez, in .npz files, and keep other files out of their folder."
             )
         elif self._has_state and files.suffix(path) == ".txt":
             for line in _shuffled(filter(str.strip, _text_of(path).splitlines())):
@@ -183,14 +189,18 @@ class _Reader:
             (path := Path(folder, "sample.txt")).write_text(" ".join(text.split()), encoding="utf-8")
             yield from self._of_calls(self._model._calls_for(path))
 
-    def samples(self, items: list[Any]) -> Iterator[Sample]:
-        for item in _shuffled(items):
-            if isinstance(item, os.PathLike):
-                yield from self._of_file(Path(item), len(items) == 1)
-            elif isinstance(item, str):
-                yield from self._of_text(item)
-            else:
-                yield from self._of_inputs(item, len(items) == 1)
+    def _of_item(self, item: Any, is_alone: bool) -> Iterator[Sample]:
+        if isinstance(item, os.PathLike):
+            return self._of_file(Path(item), is_alone)
+        return self._of_text(item) if isinstance(item, str) else self._of_inputs(item, is_alone)
+
+    def samples(self, items: list[Any]) -> list[Sample]:
+        """Each item gets an equal share, since data is often sorted by class or by time."""
+        found: list[Sample] = []
+        for done, item in enumerate(_shuffled(items)):
+            share = math.ceil((_MOST_SAMPLES - len(found)) / (len(items) - done))
+            found += islice(self._of_item(item, len(items) == 1), share)
+        return found
 
 
 def _fits(tensor: Tensor, entry: Input) -> bool:
@@ -219,7 +229,17 @@ def _items(calibration: Calibration) -> list[Any]:
         return [calibration]
     if not isinstance(calibration, Iterable):
         raise PtecError(f"`calibration` must be a path or an iterable of inputs, not a {type(calibration).__name__}.")
-    return list(map(_copied, islice(calibration, _MOST_SAMPLES)))
+    if isinstance(calibration, Sequence):
+        return list(calibration)
+    items = list(map(_copied, islice(calibration, _MOST_SAMPLES + 1)))
+    if len(items) > _MOST_SAMPLES:
+        warnings.warn(
+            f"Only the first {_MOST_SAMPLES} items of `calibration` are read, which misleads if they are sorted. "
+            f"Pass a list, or {_MOST_SAMPLES} items drawn from all of the data.",
+            PtecWarning,
+            stacklevel=5,
+        )
+    return items[:_MOST_SAMPLES]
 
 
 def _is_text(item: Any) -> bool:
@@ -237,6 +257,17 @@ def _warn_if_state_never_grows(functions: Sequence[Function], samples: Sequence[
         )
 
 
+def _warn_if_all_alike(samples: Sequence[Sample]) -> None:
+    first, *others = ([x for call in calls_of(sample) for x in call.tensors] for sample in samples)
+    if all(len(first) == len(other) and all(map(torch.equal, first, other)) for other in others):
+        warnings.warn(
+            "All samples are the same, so the error on the held-out ones says nothing of other inputs. "
+            "Calibrate on real inputs.",
+            PtecWarning,
+            stacklevel=5,
+        )
+
+
 def read(model: Model, functions: Sequence[Function], calibration: Calibration | None) -> Samples | None:
     """None if none are given, and the model makes none of its own."""
     if calibration is None:
@@ -245,13 +276,14 @@ def read(model: Model, functions: Sequence[Function], calibration: Calibration |
     if model._samples_in and all(map(_is_text, items)):
         return model._samples_in("\n\n".join(x if isinstance(x, str) else _text_of(Path(x)) for x in items))
     with on_threads(1), torch.no_grad():  # A task may run the model to make a sample's later calls.
-        found = _shuffled(islice(_Reader(model, functions).samples(items), _MOST_SAMPLES))
+        found = _shuffled(_Reader(model, functions).samples(items))
     if len(found) < 2:
         raise PtecError(
             f"There is {'only one' if found else 'no'} sample to calibrate on. Give at least 2, since some are held "
             "out to measure the error, and better 100."
         )
     _warn_if_state_never_grows(functions, found)
+    _warn_if_all_alike(found)
     count = max(1, len(found) // _HELD_OUT_SHARE)
     return Samples(lambda: found[count:], lambda: found[:count])
 

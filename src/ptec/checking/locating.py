@@ -204,6 +204,11 @@ def explain(
     weights = external.read(session.weights) if session.weights else {}
     if faults := [finding for finding in verify(session.executable, weights=weights) if finding.kind == "cache"]:
         return f"A fresh compile of the source agrees with eager, and {session.name} has a fault. In {faults[0]}"
+    if model._rounding:
+        return (
+            f"A fresh compile agrees with the exported graph, whose {model._rounding[1]}. That may be too coarse for "
+            f"this model: try a wider --cache. Otherwise {session.name} was made from another model."
+        )
     return (
         f"A fresh compile of the source agrees with eager, so {session.name} was made from another model or with "
         "other options. Repeat any --quantize and --bound, and seed the source's weights if they are random."

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ptec.dtypes import DType
 from ptec.ops.quantized import Grid
+from ptec.quantization import fills
 
 _PATTERNS = 1 << 16
 _NORM = 2.4  # Over 2, since the few large numbers that clipping changes matter more than their squares say.
@@ -22,12 +23,14 @@ class Histogram:
         self._counts += bits.bincount(minlength=_PATTERNS)
 
     def grid(self) -> Grid | None:
-        """The one with the least error. None if no number was seen, or one that is not finite."""
+        """The one with the least error. None if no number was seen, or one that is not finite, or a mask's fill."""
         seen = self._counts.nonzero()[:, 0]
         numbers = (seen - _PATTERNS // 2).short().view(torch.bfloat16).double()
         if not len(seen) or not numbers.isfinite().all():
             return None
         counts = self._counts[seen].double()
+        if fills.first_octave(fills.by_octave(numbers, counts)):
+            return None
 
         def error(lo: float, hi: float) -> float:
             step = (hi - lo) / 255

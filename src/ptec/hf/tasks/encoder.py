@@ -1,5 +1,6 @@
 """What the models without state have in common."""
 
+import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -100,11 +101,12 @@ def needed(tool: Any, kind: str, path: Path) -> Any:
 
 
 def token_ids(tokenizer: Any, path: Path, max_length: int) -> Iterator[Tensor]:
-    """Of each line of a file of samples, cut to what the model takes."""
+    """Of each line of a file of samples, from all over it, cut to what the model takes."""
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise BadFileError(f"Cannot read {path} as UTF-8 text. Give a file with one sample on each line.") from error
+    random.Random(0).shuffle(lines)
     for line in filter(str.strip, lines):
         yield torch.tensor(
             [needed(tokenizer, "tokenizer", path)(line, truncation=True, max_length=max_length).input_ids]
