@@ -24,7 +24,7 @@ class Profile:
     # Convolutions
     least_winograd_depth: int = 256  # Multiplications for each element read or written. With fewer, the sums cost more.
     winograd_on_inputs: bool = False  # One may hold a fill such as -9999, whose rounding error reaches its neighbours.
-    least_winograd_tiles: int = 128  # In one image. With fewer, reading twice the weights takes much of the gain.
+    least_winograd_tiles: int = 32  # In one image. With fewer, reading twice the weights takes much of the gain.
     most_depthwise_taps: int = 25  # A larger filter goes in pieces.
     most_zero_taps: float = 0.15  # The share that a filter may grow by, to read its input as wider pixels.
 

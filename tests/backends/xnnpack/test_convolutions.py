@@ -193,9 +193,10 @@ def test_winograd_is_used_only_where_it_pays():
 
     assert is_used(64, 28)
     assert not is_used(32, 28)
-    assert not is_used(64, 14)
+    assert is_used(64, 14)
+    assert not is_used(64, 7)
     assert not is_used(64, 28, ({3: Dim("width", min=2, max=28)},))
-    assert is_used(64, 14, profile=Profile(winograd_on_inputs=True, least_winograd_tiles=32))
+    assert not is_used(64, 14, profile=Profile(winograd_on_inputs=True, least_winograd_tiles=128))
 
 
 @pytest.mark.parametrize(
