@@ -18,7 +18,7 @@ from ptec.quantization.tape import Calls, Methods, Tape
 from ptec.recipes import Format
 
 _UNASKED_SPARE = 0.07  # Without a budget, the share of bytes that goes to the layers that need it most.
-_LEAST_GAIN_OF_GROUPS = 1 / 3  # Of the whole loss. XNNPACK takes up to 3 times as long with groups.
+_LEAST_GAIN_OF_GROUPS = 1 / 4  # Of the whole loss. XNNPACK takes up to 3 times as long with groups.
 _MOST_INPUT_ELEMENTS = 1 << 26
 
 
