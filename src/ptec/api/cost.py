@@ -26,9 +26,10 @@ class _Squares:
     sums: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.float64))
 
     def add(self, got: Tensor, want: Tensor) -> None:
-        got, want = (x[want.isfinite()].double() for x in (got, want))
+        is_finite = want.isfinite()
+        got, want = got[is_finite].double(), want[is_finite].double()
         amounts = torch.ones_like(want), (got - want).square().nan_to_num(math.inf, math.inf), want.square()
-        self.sums = self.sums + torch.stack([fills.by_octave(want, x) for x in amounts])
+        self.sums = self.sums + fills.by_octave(want, torch.stack(amounts))
 
     @property
     def error(self) -> float | None:

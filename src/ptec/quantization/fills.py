@@ -13,9 +13,9 @@ _FEWEST_BELOW = 5  # Fewer may be so small by chance.
 
 
 def by_octave(numbers: Tensor, amounts: Tensor) -> Tensor:
-    """The sum of `amounts` over the finite `numbers` of each octave."""
+    """The sum of `amounts` over the finite `numbers` of each octave. It may have several rows."""
     octaves = (numbers.frexp().exponent - _SMALLEST_POWER).clamp(0, _OCTAVES - 1).where(numbers != 0, 0)
-    return torch.zeros(_OCTAVES, dtype=torch.float64).index_add_(0, octaves, amounts.double())
+    return torch.zeros(*amounts.shape[:-1], _OCTAVES, dtype=torch.float64).index_add_(-1, octaves, amounts.double())
 
 
 def first_octave(counts: Tensor) -> int | None:
