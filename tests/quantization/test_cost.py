@@ -29,8 +29,9 @@ def test_a_loud_output_does_not_hide_a_quiet_one():
 
 
 @pytest.mark.parametrize("fill", [-1e9, -1e4, -100])
-def test_the_fill_of_a_mask_does_not_hide_the_error(fill):
-    model = frozen(Layers, lambda layers, x: layers(x) + (torch.arange(64) >= 60) * fill)
+@pytest.mark.parametrize("masked", [torch.masked_fill, lambda x, mask, fill: x + mask * fill], ids=["filled", "added"])
+def test_the_fill_of_a_mask_does_not_hide_the_error(masked, fill):
+    model = frozen(Layers, lambda layers, x: masked(layers(x), torch.arange(64) >= 60, fill))
     program = ptec.compile(model, (X,), quantize="auto", calibration=SAMPLES)
     assert stated_error(program) == pytest.approx(distance(Loaded(program)(X)[0][:, :60], model(X)[:, :60]), rel=0.3)
 
